@@ -1,0 +1,1 @@
+"""Multi-GPU Flyte tasks that start fast, survive faults, and say what went wrong."""
