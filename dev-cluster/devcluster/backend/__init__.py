@@ -1,0 +1,1 @@
+"""What FlytePropeller and the training operator do: jobs, attempts, retries and workflows."""

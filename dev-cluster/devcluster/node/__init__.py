@@ -1,0 +1,1 @@
+"""What Kubernetes does: containers, pods and their network. Nothing here knows of Flyte."""
