@@ -1,0 +1,52 @@
+"""What a bundle's address says about it."""
+
+from __future__ import annotations
+
+import base64
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from .errors import BundleError
+
+PICKLE_NAME = "pkl.gz"
+
+_BASE32_MD5 = re.compile(r"[A-Z2-7]{26}={6}")
+# The @ in an Azure address parts container from account, so only a user with a password is a secret.
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@")
+_URL_QUERY = re.compile(r"\?[^\s'\"]+")
+
+
+def redact(text: str) -> str:
+    """Drops passwords and signatures from the URLs in `text`."""
+    return _URL_QUERY.sub("", _URL_PASSWORD.sub("", text))
+
+
+@dataclass(frozen=True)
+class Address:
+    uri: str = field(repr=False)
+    shown: str
+    local_path: str | None
+    is_pickle: bool
+    md5: str | None  # Flyte uploads to <project>/<domain>/<base32 MD5 of the archive>/<name>.
+
+    @classmethod
+    def parse(cls, uri: str) -> Address:
+        """Raises `BundleError` unless the address names a kind of archive that flytekit makes."""
+        is_local = "://" not in uri or uri.startswith("file://")
+        shown = uri if is_local else redact(uri.partition("?")[0])
+        parent, name = ["", *shown.split("/")][-2:]
+        if not name.endswith(".tar.gz") and name != PICKLE_NAME:
+            raise BundleError(
+                f"{shown!r} is not a code bundle: its name must end in .tar.gz or be {PICKLE_NAME}. "
+                "Register the task again; a `pyflyte package --fast` archive needs `flytectl register files`.",
+                recoverable=False,
+            )
+        parent = unquote(parent)
+        return cls(
+            uri=uri,
+            shown=shown,
+            local_path=uri.removeprefix("file://") if is_local else None,
+            is_pickle=name == PICKLE_NAME,
+            md5=base64.b32decode(parent).hex() if _BASE32_MD5.fullmatch(parent) else None,
+        )
