@@ -102,7 +102,7 @@ class Cache:
 
     def resolve(self, alias: str) -> str | None:
         try:
-            with open(_open_trusted(self._path(alias, "alias")), encoding="ascii", errors="replace") as file:
+            with open(_open_trusted(self._path(alias, "alias")), encoding="utf-8", errors="replace") as file:
                 own_name, _, key = file.read(256).partition(" ")
         except (OSError, DamagedEntry):
             return None
@@ -112,7 +112,7 @@ class Cache:
         """The caller holds `lock(alias)`. A failure costs only a download."""
         with contextlib.suppress(OSError):
             partial = self._path(alias, "partial")
-            with open(_create(partial), "w", encoding="ascii") as file:
+            with open(_create(partial), "w", encoding="utf-8") as file:
                 file.write(f"{alias} {key}")
             os.replace(partial, self._path(alias, "alias"))
 

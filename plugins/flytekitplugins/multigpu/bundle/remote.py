@@ -27,8 +27,7 @@ def read_remote(uri: str) -> Iterator[bytes]:
             while chunk := stream.read(_REQUEST_SIZE):
                 yield chunk
     except Exception as error:
-        # Not chained: the original may quote a signed URL.
-        raise StoreError(redact(f"{type(error).__name__}: {error}"), is_passing=_may_pass(error)) from None
+        raise _classify(error) from None  # Not chained: the original may quote a signed URL.
 
 
 def _open(uri: str) -> Any:
@@ -58,9 +57,11 @@ def _file_access() -> Any:
     return FlyteContextManager.current_context().file_access
 
 
-def _may_pass(error: BaseException) -> bool:
+def _classify(error: BaseException) -> StoreError:
     # fsspec reports every HTTP failure as a missing file; the cause tells them apart.
     cause = error.__cause__ or error
     if type(cause).__module__.startswith("aiohttp"):
-        return getattr(cause, "status", None) not in _LASTING_HTTP_STATUSES
-    return not isinstance(error, (FileNotFoundError, PermissionError, ImportError, ValueError))
+        error, is_passing = cause, getattr(cause, "status", None) not in _LASTING_HTTP_STATUSES
+    else:
+        is_passing = not isinstance(error, (FileNotFoundError, PermissionError, ImportError, ValueError))
+    return StoreError(redact(f"{type(error).__name__}: {error}"), is_passing=is_passing)
