@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import urllib.parse
 import uuid
 from collections.abc import Collection, Mapping
@@ -14,6 +15,7 @@ from flyteidl.core.workflow_pb2 import WorkflowTemplate
 
 from devcluster.backend.platform import Platform
 from devcluster.backend.records import Execution, Plans
+from devcluster.backend.rendering import SECRET_FILES
 from devcluster.backend.task import KUBEFLOW_JOBS
 from devcluster.backend.workflow import Graph, by_key, single_task_workflow
 from devcluster.errors import Refused
@@ -60,6 +62,7 @@ class Cluster:
             defaults = _s3_environment(self.s3, network, resources) if self.s3 else {}
             if offload_mb:
                 defaults |= {"_F_L_MIN_SIZE_MB": str(offload_mb), "_F_L_MAX_SIZE_MB": "1000"}
+            resources.callback(shutil.rmtree, self.root / SECRET_FILES, ignore_errors=True)
             self._resources = resources.pop_all()
         self.isolated = network is not None
         self.platform = Platform(

@@ -73,8 +73,11 @@ class BlobStore:
             use_listings_cache=False,
             skip_instance_cache=True,
         )
-        if not self._files.exists(location.bucket):
-            self._files.call_s3("create_bucket", Bucket=location.bucket)
+        try:
+            if not self._files.exists(location.bucket):
+                self._files.call_s3("create_bucket", Bucket=location.bucket)
+        except Exception as error:
+            raise Refused(f"Cannot use {self.base} at {location.url}: {error}. Check the address and keys.") from None
 
     def read(self, uri: str) -> bytes:
         return bytes(self._files.cat_file(uri))

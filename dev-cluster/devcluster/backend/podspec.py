@@ -1,13 +1,13 @@
 """Turns a task template's container or pod into a pod spec."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
 from flyteidl.core import tasks_pb2
 from flyteidl.core.workflow_pb2 import TaskNodeOverrides
 from google.protobuf.json_format import MessageToDict
-from kubernetes.utils.quantity import parse_quantity
 
 from devcluster.errors import Refused
 from devcluster.node.spec import PodSpec, Volume
@@ -90,4 +90,10 @@ def _volumes(spec: dict[str, Any], container: dict[str, Any]) -> tuple[tuple[Vol
 
 
 def _tmpfs_size(quantity: str | None) -> str:
-    return str(int(parse_quantity(quantity))) if quantity else UNLIMITED_SHM
+    if not quantity:
+        return UNLIMITED_SHM
+    # The kubernetes package can parse these too, but takes a second to import.
+    if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?)(?:([kKMGT])(i?))?", str(quantity))):
+        raise Refused(f"{quantity!r} is no size for shared memory. Write it like 512Mi or 2G.")
+    exponent = " KMGT".index((parts[2] or " ").upper())
+    return str(int(float(parts[1]) * (1024 if parts[3] else 1000) ** exponent))

@@ -13,6 +13,7 @@ from devcluster.errors import Refused
 from devcluster.node.spec import PodSpec, Volume
 
 SECRETS_DIRECTORY = "/etc/flyte/secrets"
+SECRET_FILES = "mounted-secrets"  # under the cluster's root
 
 
 def render(spec: PodSpec, template: TaskTemplate, inputs: LiteralMap, attempt: Attempt, run: Execution) -> PodSpec:
@@ -82,7 +83,7 @@ def _as_text(literal: Literal) -> str:
 
 
 def _with_secrets(spec: PodSpec, template: TaskTemplate, attempt: Attempt, run: Execution) -> PodSpec:
-    directory = run.platform.root / "secrets" / attempt.name
+    directory = run.platform.root / SECRET_FILES / attempt.name
     directory.mkdir(parents=True, exist_ok=True)
     isolated = run.platform.network is not None
     seen_as = SECRETS_DIRECTORY if isolated else str(directory)

@@ -1,0 +1,3 @@
+from devcluster.cli import main
+
+main(prog_name="dev-cluster")

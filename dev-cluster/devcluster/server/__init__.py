@@ -1,0 +1,1 @@
+"""What FlyteAdmin does: the gRPC services that flytekit talks to."""

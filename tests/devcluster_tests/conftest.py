@@ -1,0 +1,38 @@
+import os
+
+import pytest
+
+from devcluster import Cluster
+
+
+@pytest.fixture
+def make_cluster(tmp_path):
+    clusters = []
+
+    def make(**settings):
+        clusters.append(Cluster(tmp_path / f"cluster-{len(clusters)}", **settings))
+        return clusters[-1]
+
+    yield make
+    for cluster in clusters:
+        cluster.close()
+        assert cluster.processes() == []
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    return make_cluster()
+
+
+@pytest.fixture
+def isolated(cluster):
+    if not cluster.isolated:
+        pytest.skip("needs root")
+    return cluster
+
+
+@pytest.fixture(params=[True, False], ids=["isolated", "shared"])
+def either(request, make_cluster):
+    if request.param and os.geteuid() != 0:
+        pytest.skip("needs root")
+    return make_cluster(isolate=request.param)
