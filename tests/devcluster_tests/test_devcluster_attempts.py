@@ -44,6 +44,10 @@ def test_outputs_are_capped(cluster):
     assert outcome.error.code == "OutputSizeExceeded"
 
 
+def test_an_error_file_over_the_cap_is_overlooked(cluster):
+    assert cluster.start(shell('mkdir -p "$1"; head -c 3000000 /dev/zero > "$1/error.pb"')).wait().succeeded
+
+
 def test_an_attempt_sees_only_the_checkpoint_prefix_before_it(cluster):
     outcome = cluster.start(shell('echo "$2"; exit 1', "{{.prevCheckpointPrefix}}")).wait()
     seen = [attempt.pods["pod"].log().strip() for attempt in outcome.attempts]

@@ -1,5 +1,6 @@
 """What a pod is: its processes, files and network."""
 
+import contextlib
 import subprocess
 import sys
 import uuid
@@ -10,6 +11,7 @@ import pytest
 
 import devcluster
 from devcluster import PodPlan
+from devcluster.storage import S3Server
 from devcluster_tests.shell_tasks import IDLE, ON_FAILURE, eventually, pytorch, ready, shell
 
 SERVER = 'exec python -c "$2"'
@@ -168,6 +170,15 @@ def test_a_lost_node_says_nothing_and_is_not_replaced(isolated):
     assert lost.ended.wait(60)
     assert dial(other, lost.address, 0.5) == "TimeoutError"
     assert (run.pod("worker-0"), lost.exit_codes, run.outcome) == (lost, [137], None)
+
+
+def test_pods_reach_a_given_s3_server_until_disconnected(isolated, make_cluster, tmp_path):
+    fetch = "import os, urllib.request as r; r.urlopen(os.environ['FLYTE_AWS_ENDPOINT'], timeout={})"
+    with contextlib.closing(S3Server(tmp_path)) as server:
+        [pod] = ready(make_cluster(storage=server.endpoint).start(shell(IDLE)), "pod")
+        assert pod.exec(["python", "-c", fetch.format(50)]).stderr == ""
+        pod.disconnect()
+        assert "timed out" in pod.exec(["python", "-c", fetch.format(0.3)]).stderr
 
 
 def test_clusters_do_not_meet(isolated, make_cluster):

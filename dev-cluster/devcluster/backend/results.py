@@ -37,7 +37,9 @@ def _read_error(platform: Platform, template: TaskTemplate, prefix: str) -> Fail
     uris = [f"{prefix}/error.pb"]
     if platform.error_aggregation and template.type == "pytorch" and "pytorch" in platform.plugins:
         uris = [uri for uri in platform.store.list(prefix) if re.fullmatch(r"/error.*\.pb", uri[len(prefix) :])]
-    errors = [ErrorDocument.FromString(data).error for uri in uris if (data := _read(platform, uri)) is not None]
+    files = [data for uri in uris if (data := platform.store.read_if_there(uri)) is not None]
+    # Flyte overlooks an error file that is too large.
+    errors = [ErrorDocument.FromString(data).error for data in files if len(data) <= platform.max_output_bytes]
     if not errors:
         return None
     first = min(errors, key=lambda error: error.timestamp.ToNanoseconds())

@@ -140,9 +140,10 @@ class Executions:
 
 def _describe(entry: Entry) -> Any:
     outcome = entry.run.outcome
-    closure = {**_phase(outcome is not None, outcome and outcome.error), **_times(entry.run.started, entry.run.ended)}
-    if outcome and outcome.error and outcome.error.code == ABORTED:
-        closure["abort_metadata"] = {"cause": outcome.error.message}
+    error = outcome.error if outcome else None
+    closure = {**_phase(outcome is not None, error), **_times(entry.run.started, entry.run.ended)}
+    if error and error.code == ABORTED:
+        closure["abort_metadata"] = {"cause": error.message}
     return execution_pb2.Execution(id=entry.id, spec=entry.spec, closure=closure)
 
 

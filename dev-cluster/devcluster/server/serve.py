@@ -46,4 +46,4 @@ def flyte_config(cluster: Cluster, endpoint: str) -> str:
     if s3 := cluster.s3:
         connection = {"endpoint": s3.url, "access-key": s3.access_key_id, "secret-key": s3.secret_access_key}
         config["storage"] = {"connection": connection}
-    return yaml.safe_dump(config)
+    return str(yaml.safe_dump(config))
