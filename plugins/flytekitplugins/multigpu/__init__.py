@@ -1,1 +1,43 @@
 """Multi-GPU Flyte tasks that start fast, survive faults, and say what went wrong."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .settings.timeouts import Timeouts as Timeouts
+    from .tasks.elastic_torch import ElasticTorch as ElasticTorch
+    from .tasks.horovod_job import HorovodJob as HorovodJob
+    from .tasks.kubeflow import CleanPodPolicy as CleanPodPolicy
+    from .tasks.kubeflow import Launcher as Launcher
+    from .tasks.kubeflow import RestartPolicy as RestartPolicy
+    from .tasks.kubeflow import RunPolicy as RunPolicy
+    from .tasks.kubeflow import Worker as Worker
+    from .tasks.local import JobFailed as JobFailed
+    from .tasks.safe_horovod import SafeHorovod as SafeHorovod
+
+# Names load on first use, because a pod's agent imports this package and must not wait for flytekit.
+_HOMES = {
+    "CleanPodPolicy": "tasks.kubeflow",
+    "ElasticTorch": "tasks.elastic_torch",
+    "HorovodJob": "tasks.horovod_job",
+    "JobFailed": "tasks.local",
+    "Launcher": "tasks.kubeflow",
+    "RestartPolicy": "tasks.kubeflow",
+    "RunPolicy": "tasks.kubeflow",
+    "SafeHorovod": "tasks.safe_horovod",
+    "Timeouts": "settings.timeouts",
+    "Worker": "tasks.kubeflow",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

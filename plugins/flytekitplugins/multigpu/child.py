@@ -1,0 +1,66 @@
+"""What every process that the agent starts has in common: how it begins, and its line to the agent."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TypeVar
+
+from . import wire
+
+T = TypeVar("T")
+
+CHANNEL_FD = 3
+PR_SET_PDEATHSIG = 1
+PR_SET_NAME = 15
+PR_SET_CHILD_SUBREAPER = 36
+
+# `-c` puts the working directory first on the import path, where a user's file could hide a library.
+_BOOTSTRAP = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import run; run(*sys.argv[1:])"
+
+
+class Channel:
+    """Blocking, and safe to send on from any thread."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._lines = connection.makefile("rb")
+        self._sending = threading.Lock()
+        self._owner = os.getpid()
+
+    def send(self, message: wire.Message) -> None:
+        """Does nothing in a fork, such as a DataLoader worker, which must not speak for its parent."""
+        if os.getpid() == self._owner:
+            with self._sending:
+                self.socket.sendall(wire.encode(message))
+
+    def receive(self, kind: type[T]) -> T:
+        return wire.decode_as(kind, self._lines.readline())
+
+    def __iter__(self) -> Iterator[wire.Message]:
+        return map(wire.decode, self._lines)
+
+
+def command(entry: str, title: str) -> list[str]:
+    """Starts a fresh interpreter that calls `main(channel)` in the module `entry`."""
+    return [sys.executable, "-c", _BOOTSTRAP, entry, title]
+
+
+def run(entry: str, title: str) -> None:
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl(PR_SET_NAME, title.encode())
+    os.set_inheritable(CHANNEL_FD, False)
+    importlib.import_module(entry).main(Channel(socket.socket(fileno=CHANNEL_FD)))
+
+
+def prctl(option: int, value: int | bytes) -> bool:
+    if sys.platform != "linux":
+        return False
+    argument = value if isinstance(value, bytes) else ctypes.c_ulong(value)
+    return bool(ctypes.CDLL(None).prctl(option, argument, 0, 0, 0) == 0)

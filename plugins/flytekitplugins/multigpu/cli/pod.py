@@ -1,0 +1,54 @@
+"""`flyte-multigpu pod`. Registered tasks hold these flags for good: add to them, and never change one."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Literal, get_args
+
+import click
+
+from ..launchers import LAUNCHERS
+from ..pod import agent
+from ..pod.invocation import Invocation
+from ..services import SERVICES
+from ..settings.job import JobRequest, LauncherName, Layout, StartMethod
+from ..settings.timeouts import Timeouts
+from ..settings.values import parse_names
+
+
+def _ranks_per_pod(text: str) -> int | Literal["auto"]:
+    return "auto" if text == "auto" else click.IntRange(min=1)(text)
+
+
+def _timeouts(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Timeouts:
+    try:
+        return Timeouts(**dict(pair.split("=", 1) for pair in given))
+    except (TypeError, ValueError) as error:
+        raise click.BadParameter(str(error)) from error
+
+
+@click.command("pod", context_settings={"allow_interspersed_args": False})
+@click.option("--launcher", type=click.Choice(get_args(LauncherName)), required=True)
+@click.option("--layout", type=click.Choice(get_args(Layout)), default="single", help="The kind of Kubernetes job.")
+@click.option("--min-pods", type=click.IntRange(min=1), default=1)
+@click.option("--max-pods", type=click.IntRange(min=1), default=1)
+@click.option("--spares", type=click.IntRange(min=0), default=0)
+@click.option("--ranks-per-pod", type=_ranks_per_pod, default="1", metavar="N|auto")
+@click.option("--start-method", type=click.Choice(get_args(StartMethod)))
+@click.option("--max-restarts", type=click.IntRange(min=0))
+@click.option("--report-only", type=bool, default=None)
+@click.option("--last-call", type=float, metavar="SECONDS")
+@click.option("--monitor-interval", type=float, metavar="SECONDS")
+@click.option("--skip-checks", type=parse_names, default=None, metavar="NAME,...")
+@click.option("--timeout", "timeouts", multiple=True, callback=_timeouts, metavar="NAME=SECONDS")
+@click.option("--user-check", "user_checks", multiple=True, metavar="NAME")
+@click.option("--folded-index", type=int, hidden=True)
+@click.argument("task_command", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(task_command: tuple[str, ...], folded_index: int | None, **options: Any) -> None:
+    """Run as a pod's agent. Registering a task writes this command; nobody needs to type it."""
+    job = JobRequest(**options)
+    try:
+        invocation = Invocation.parse(task_command)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+    sys.exit(agent.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, folded_index))

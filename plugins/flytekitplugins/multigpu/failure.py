@@ -1,0 +1,94 @@
+"""Why a round or a job failed, in the shape that becomes Flyte's `error.pb`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+MAX_DETAIL_CHARACTERS = 48_000
+MAX_SUMMARY_CHARACTERS = 1_000
+
+Role = Literal["bystander", "suspect", "cause"]
+ROLES: tuple[Role, ...] = ("bystander", "suspect", "cause")
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: str
+    summary: str
+    """One sentence: the cause, the rank and the pod."""
+    remedy: str = ""
+    location: str = ""
+    """The line of the user's source."""
+    detail: str = ""
+    recoverable: bool = True
+    origin: Literal["user", "system"] = "user"
+    restartable: bool = False
+    """Whether a restart in place can help."""
+    role: Role = "cause"
+    """A bystander failed because a peer went away; a suspect may have. Either yields to a cause that turns up."""
+    rank: int | None = None
+    pod: str = ""
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "summary", shorten(self.summary, MAX_SUMMARY_CHARACTERS))
+        object.__setattr__(self, "location", shorten(self.location, MAX_SUMMARY_CHARACTERS))
+        object.__setattr__(self, "detail", shorten(self.detail, MAX_DETAIL_CHARACTERS))
+
+    def noting(self, *notes: str) -> Failure:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def with_last_words(self, output: str) -> Failure:
+        return replace(self, detail=f"{self.detail}\n\nIts last output:\n{output}".strip()) if output else self
+
+    def headline(self) -> str:
+        lines = [self.summary, self.location and f"  at {self.location}", self.remedy and f"What to do: {self.remedy}"]
+        return "\n".join(filter(None, [*lines, *self.notes]))
+
+    def text(self) -> str:
+        whole = f"{self.headline()}\n\n{self.detail}".rstrip()
+        # File names can hold lone surrogates, which protobuf refuses.
+        return whole.encode(errors="backslashreplace").decode()
+
+
+class Failed(Exception):
+    """Carries a Failure up to where it is reported."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.summary)
+        self.failure = failure
+
+
+def setup_error(summary: str, remedy: str = "", *, detail: str = "", recoverable: bool = False) -> Failure:
+    """The image, the cluster or a setting is not as the task needs it."""
+    origin: Literal["user", "system"] = "system" if recoverable else "user"
+    return Failure("SetupError", summary, remedy, detail=detail, recoverable=recoverable, origin=origin)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keeps both ends: a traceback starts with the caller and ends with the error."""
+    if len(text) <= limit:
+        return text
+    kept = limit // 2 - 20
+    return f"{text[:kept]} [{len(text) - 2 * kept} characters cut] {text[-kept:]}"
+
+
+def name_ranks(ranks: Iterable[int], most: int = 8) -> str:
+    """Like "rank 3" or "ranks 0-2, 5", and short however many there are."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    shown = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most])
+    rest = sum(map(len, runs[most:]))
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {shown}" + (f" and {rest} more" if rest else "")
+
+
+def name_some(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

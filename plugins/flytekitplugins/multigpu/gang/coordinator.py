@@ -1,0 +1,287 @@
+"""The job's one decision maker: members, rounds and the verdict."""
+
+from __future__ import annotations
+
+from ..failure import Failure, name_some
+from ..settings.platform import Settings
+from ..settings.values import format_duration
+from ..wire import Message
+from . import diagnoses
+from . import messages as m
+from .actions import Action, Disconnect, Finish, Log, Send, Store
+from .forming import Forming
+from .hangs import HangWatch
+from .restarts import RestartBudget
+from .roster import Member, Roster
+from .round import Round
+from .vetting import Vetting
+
+# How long a killed rank may take to disappear. Freeing a GPU's memory alone can take many seconds.
+KILL_PATIENCE = 60.0
+_FIRST_WAITING_NOTICE = 10.0
+_LONGEST_NOTICE_GAP = 120.0
+
+
+class Coordinator:
+    """Each public method takes the time and one event, and returns what to do about it."""
+
+    def __init__(self, settings: Settings, lead: m.Hello, now: float) -> None:
+        self._settings = settings
+        self._total_at = now + settings.limits.total
+        self._last_tick = now
+        self.roster = Roster(settings.job)
+        self.roster.add(lead, now)
+        self._vetting = Vetting(settings, self.roster)
+        self._budget = RestartBudget(settings.max_restarts)
+        self._forming: Forming | None = Forming(settings, self.roster, now)
+        self._next_notice = now + _FIRST_WAITING_NOTICE
+        self._round: Round | None = None
+        self._code: tuple[str, str | None] | None = None
+        self._verdict: m.Verdict | None = None
+        self._stored: m.Verdict | None = None
+        self._finished = False
+        self._actions: list[Action] = []
+
+    @property
+    def is_forming(self) -> bool:
+        return self._forming is not None
+
+    @property
+    def has_concluded(self) -> bool:
+        return self._verdict is not None
+
+    def joined(self, now: float, hello: m.Hello) -> list[Action]:
+        """For a pod that `roster.refusal` lets in."""
+        if hello.index in self.roster.members:
+            self._remove(now, self.roster.members[hello.index], "its container started again")
+        member = self.roster.add(hello, now)
+        if hello.protocol != m.PROTOCOL:
+            self._leave_out(now, member, diagnoses.different_protocol(hello, self.roster.lead.hello), fatal=True)
+        return self._advance(now)
+
+    def disconnected(self, now: float, index: int) -> list[Action]:
+        if index in self.roster.members:
+            self._remove(now, self.roster.members[index], "its connection closed")
+        return self._advance(now)
+
+    def noted(self, index: int, step: str) -> None:
+        """A pod that cannot connect has left word in the blob store."""
+        self.roster.last_steps[index] = step
+
+    def stored(self, now: float, verdict: m.Verdict) -> list[Action]:
+        self._stored = verdict
+        return self._advance(now)
+
+    def overruled(self, now: float, verdict: m.Verdict) -> list[Action]:
+        """Another pod took the lead for dead, and has stored the verdict."""
+        self._verdict = self._stored = verdict
+        self._forming = None
+        self._stop_round(now, "failed")
+        return self._advance(now)
+
+    def received(self, now: float, index: int, message: Message) -> list[Action]:
+        member = self.roster.members.get(index)
+        if member is None:
+            return []
+        member.last_heard = now
+        if isinstance(message, m.Heartbeat):
+            member.heartbeat = message
+        elif isinstance(message, m.Ready):
+            self._on_ready(now, member, message)
+        elif isinstance(message, m.Unfit):
+            self._leave_out(now, member, message.failure, fatal=not message.failure.recoverable)
+        elif isinstance(message, m.Leaving):
+            self._on_leaving(now, member)
+        elif self._round:
+            self._on_round_message(now, self._round, member, message)
+        if self._round and self._round.watch and self._round.manner is None:
+            self._actions += self._round.watch.handle(now, index, message)
+        if self._verdict is None:
+            self._actions += self._vetting.handle(now, index, message)
+        # Heartbeats are most of the traffic, and a look at every pod for each of them would be quadratic.
+        return self._drain() if isinstance(message, m.Heartbeat) else self._advance(now)
+
+    def tick(self, now: float) -> list[Action]:
+        limit = self._settings.limits.node_lost
+        # While the lead itself was not running it could hear nobody, and that is not the others' silence.
+        stalled = max(0.0, now - self._last_tick - 2 * self._settings.beat_interval)
+        self._last_tick = now
+        for member in list(self.roster.members.values()):
+            member.last_heard = min(now, member.last_heard + stalled)
+            if now - member.last_heard > limit and member is not self.roster.lead:
+                self._actions.append(Disconnect(member.index))
+                self._remove(now, member, f"it has been silent for {format_duration(limit)}")
+        if self._round:
+            self._tick_round(now, self._round)
+        if self._forming and now >= self._next_notice:
+            self._actions.append(Log(self._forming.describe(now)))
+            self._next_notice = now + min(max(now - self._forming.began, _FIRST_WAITING_NOTICE), _LONGEST_NOTICE_GAP)
+        if now >= self._total_at and not (self._round and self._round.watch):
+            waiting = [self._forming.describe(now)] if self._forming else []
+            self._conclude(now, diagnoses.task_timeout(self._settings.limits.total).noting(*waiting))
+        return self._advance(now)
+
+    def _on_ready(self, now: float, member: Member, ready: m.Ready) -> None:
+        member.ready = ready
+        if self._forming:
+            self._forming.pod_became_ready(now)
+        if member.index in self.roster.indexes:
+            self._code = self._code or (member.name, ready.digest)
+            if ready.digest != self._code[1]:
+                self._leave_out(now, member, diagnoses.different_code(member, ready.digest, *self._code), fatal=True)
+
+    def _leave_out(self, now: float, member: Member, failure: Failure, *, fatal: bool) -> None:
+        """A fatal fault ends a job that has not begun. Later, healthy work goes on without the pod if it can."""
+        member.unfit = member.unfit or failure
+        has_begun = self._round is not None or self._budget.used > 0
+        if member.index not in self.roster.indexes or (fatal and not has_begun):
+            self._conclude(now, failure)
+        elif self._settings.job.pods > 1:
+            self._actions.append(Log(f"Leaving out {member.label}: {failure.summary}", warning=True))
+
+    def _on_leaving(self, now: float, member: Member) -> None:
+        member.leaving = True
+        round = self._round
+        failure = diagnoses.preempted(member, round.unfinished_on(member.index) if round else ())
+        is_lead = member is self.roster.lead
+        if round and round.manner != "finished" and (is_lead or round.needs(member.index)):
+            round.fail(failure, now)
+            self._stop_round(now, "preempted")
+        if is_lead:
+            # Stored at once: the ranks may use up the pod's grace period.
+            self._conclude(now, (round.diagnosis() if round else None) or failure)
+
+    def _remove(self, now: float, member: Member, how: str) -> None:
+        del self.roster.members[member.index]
+        self.roster.last_steps[member.index] = f"it was there, but {how}"
+        round = self._round
+        if round and member.index in {*round.seats, round.opener}:
+            round.stopping.discard(member.index)
+            if round.manner != "finished" and round.needs(member.index):
+                round.fail(diagnoses.node_lost(member, round.unfinished_on(member.index), how), now)
+                return
+        if self._verdict is None and not member.leaving:
+            self._actions.append(Log(f"{member.label} is gone: {how}", warning=True))
+
+    def _on_round_message(self, now: float, round: Round, member: Member, message: Message) -> None:
+        if isinstance(message, m.Progressed):
+            round.checkpointed = True
+        if getattr(message, "round", None) != round.number:
+            return
+        if isinstance(message, m.Opened) and member.index == round.opener and not (round.watch or round.manner):
+            self._start_ranks(now, round, message.rendezvous)
+        elif isinstance(message, m.RankFinished) and round.hosts(member.index, message.rank):
+            round.finish(message.rank, message.outputs)
+        elif isinstance(message, m.RoundFailed) and round.manner != "finished":
+            round.fail(message.failure, now)
+        elif isinstance(message, m.Stopped):
+            round.stopping.discard(member.index)
+
+    def _tick_round(self, now: float, round: Round) -> None:
+        if round.manner is None and round.watch and round.failure is None:
+            self._actions += round.watch.tick(now)
+        elif round.manner is None and not round.watch and now >= round.began + self._settings.limits.startup:
+            opener = self.roster.members[round.opener]
+            round.fail(diagnoses.rendezvous_timeout(opener, self._settings.limits.startup), now)
+        elif now >= round.stop_deadline:
+            for member in (self.roster.members[index] for index in sorted(round.stopping)):
+                member.unfit = diagnoses.node_lost(member, (), "its ranks outlived SIGKILL, as on a wedged GPU")
+                self._actions.append(Log(member.unfit.summary, warning=True))
+            round.stopping.clear()
+
+    def _advance(self, now: float) -> list[Action]:
+        if self._vetting.failure:
+            self._conclude(now, self._vetting.failure)
+        if self._round:
+            self._advance_round(now, self._round)
+        if self._forming:
+            self._advance_forming(now, self._forming)
+        if self._verdict is None:
+            self._dismiss_leavers()
+        elif self._stored and self._round is None and not self._finished:
+            self._finished = True
+            self._actions.append(Finish(self._stored))
+        return self._drain()
+
+    def _advance_round(self, now: float, round: Round) -> None:
+        if round.manner is None:
+            if round.succeeded:
+                self._conclude(now, None, round.outputs)
+            elif round.watch and round.watch.failure:
+                round.fail(round.watch.failure, now)
+            if round.cause_is_known(now):
+                self._stop_round(now, "failed")
+        if round.manner is None or round.stopping:
+            return
+        self._round = None
+        failure = round.diagnosis()
+        if self._verdict or failure is None:
+            return
+        collectives = round.watch.collectives if round.watch else 0
+        if final := self._budget.spend(failure, checkpointed=round.checkpointed, collectives=collectives):
+            self._conclude(now, final)
+            return
+        count = f"{self._budget.used} of {self._settings.max_restarts}"
+        self._actions.append(Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True))
+        self._forming = Forming(self._settings, self.roster, now, after=failure)
+        self._next_notice = now + _FIRST_WAITING_NOTICE
+        survivors = [self.roster.members[index] for index in round.seats if index in self.roster.members]
+        self._actions += self._vetting.round_failed(now, failure, survivors)
+
+    def _advance_forming(self, now: float, forming: Forming) -> None:
+        chosen = forming.choose(now)
+        self._actions += self._vetting.advance(now, chosen)
+        if failure := self._vetting.failure or (None if self._vetting.busy else forming.failure(now)):
+            self._conclude(now, failure)
+        elif chosen and all(member.usable for member in chosen) and self._vetting.has_cleared(chosen):
+            self._open_round(now, chosen)
+
+    def _open_round(self, now: float, chosen: list[Member]) -> None:
+        seats = self.roster.seats(chosen)
+        # horovodrun runs on the lead; torch expects its store beside rank 0.
+        opener = self.roster.lead if self._settings.job.launcher == "horovod" else chosen[0]
+        self._forming = None
+        self._round = round = Round(self._budget.used, {seat.index: seat for seat in seats}, opener.index, now)
+        self._actions += [Log(text, warning=True) for text in diagnoses.version_warnings(chosen)]
+        pods = name_some(seat.name for seat in seats)
+        self._actions.append(Log(f"Round {round.number}: starting a world of {round.world_size} on {pods}"))
+        self._actions.append(Send(opener.index, m.Open(round.number, self.roster.address_of(opener, chosen), seats)))
+
+    def _start_ranks(self, now: float, round: Round, rendezvous: m.Rendezvous) -> None:
+        seats = tuple(round.seats.values())
+        round.watch = HangWatch(self._settings, round.number, seats, now, self._total_at)
+        for position, seat in enumerate(seats):
+            own = m.Rendezvous(rendezvous.shared, {str(r): rendezvous.by_rank.get(str(r), {}) for r in seat.ranks})
+            start = m.Start(round.number, seat, position, len(seats), round.world_size, own)
+            self._actions.append(Send(seat.index, start))
+
+    def _stop_round(self, now: float, manner: m.StopManner) -> None:
+        round = self._round
+        if round is None or round.manner is not None:
+            return
+        round.manner = manner
+        round.stopping = {*round.seats, round.opener} & self.roster.members.keys()
+        round.stop_deadline = now + self._settings.limits.shutdown + KILL_PATIENCE
+        self._actions += [Send(index, m.Stop(round.number, manner)) for index in sorted(round.stopping)]
+
+    def _dismiss_leavers(self) -> None:
+        """A leaving pod stays until the round's fate is known: if that is a verdict, it may exit cleanly."""
+        round = self._round
+        for member in [member for member in self.roster.members.values() if member.leaving]:
+            if not (round and round.manner and member.index in round.seats):
+                self._actions.append(Send(member.index, m.Dismiss("it got SIGTERM")))
+                self._actions.append(Disconnect(member.index))
+                del self.roster.members[member.index]
+                self.roster.last_steps[member.index] = "it was there, but got SIGTERM"
+
+    def _conclude(self, now: float, failure: Failure | None, outputs: m.HeldOutputs | None = None) -> None:
+        if self._verdict is not None:
+            return
+        self._verdict = m.Verdict(failure and failure.noting(*self._budget.history(failure)), outputs)
+        self._forming = None
+        self._actions.append(Store(self._verdict))
+        self._stop_round(now, "failed" if failure else "finished")
+
+    def _drain(self) -> list[Action]:
+        actions, self._actions = self._actions, []
+        return actions

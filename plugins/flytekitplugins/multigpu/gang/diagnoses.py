@@ -1,0 +1,130 @@
+"""The failures that the coordinator itself finds, put into words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ..failure import Failure, name_ranks, name_some, setup_error
+from ..settings.values import format_duration
+from .messages import Hello
+from .roster import Member, Roster
+
+_NEAR_MEMORY_LIMIT = 0.9
+_MOST_PODS_LISTED = 20
+_GIB = 2**30
+_SLOW_PODS = "If pods are only slow to be scheduled, raise `Timeouts(startup=...)`."
+NODE_LOST_REMEDY = "Flyte retries this at no cost to `retries`. To go on in place next time, add `spares=1`."
+
+
+def _hosting(ranks: Collection[int]) -> str:
+    return f", which hosted {name_ranks(ranks)}," if ranks else ""
+
+
+def node_lost(member: Member, ranks: Collection[int], how: str) -> Failure:
+    summary = f"{member.label}{_hosting(ranks)} was lost: {how}."
+    remedy = NODE_LOST_REMEDY
+    used, limit = member.heartbeat.memory_used, member.heartbeat.memory_limit
+    if limit and used >= _NEAR_MEMORY_LIMIT * limit:
+        summary += f" It was using {used / _GIB:.1f} of its {limit / _GIB:.1f} GiB, so it probably ran out of memory."
+        remedy = "raise the task's memory limit, or use fewer DataLoader workers."
+    return Failure("NodeLost", summary, remedy, origin="system", restartable=True, pod=member.name)
+
+
+def lead_lost(name: str, how: str) -> Failure:
+    summary = f"pod {name}, the job's lead, was lost: {how}."
+    remedy = "Flyte retries this at no cost to `retries`. If `kubectl describe pod` says OOMKilled, raise its memory."
+    return Failure("NodeLost", summary, remedy, origin="system", pod=name)
+
+
+def lead_never_came(name: str, limit: float) -> Failure:
+    summary = f"pod {name}, the job's lead, did not start within {format_duration(limit)}: there is no sign of it."
+    return Failure("StartupTimeout", summary, f"see `kubectl describe pod {name}`. {_SLOW_PODS}", origin="system")
+
+
+def preempted(member: Member, ranks: Collection[int]) -> Failure:
+    return Failure(
+        "Preempted",
+        f"{member.label}{_hosting(ranks)} got SIGTERM: it was preempted, evicted or deleted.",
+        "Flyte retries this at no cost to `retries`. Save checkpoints, so that the retry loses little.",
+        origin="system",
+        restartable=True,
+        pod=member.name,
+    )
+
+
+def startup_timeout(roster: Roster, missing: list[int], needed: int, limit: float) -> Failure:
+    steps = [f"  {roster.name_of(index)}: {roster.step_of(index)}" for index in missing[:_MOST_PODS_LISTED]]
+    return Failure(
+        "StartupTimeout",
+        f"{name_some(f'pod {roster.name_of(index)}' for index in missing)} did not become ready within "
+        f"{format_duration(limit)}. The job needs {needed} and has {len(roster.usable())}.",
+        f"see each pod's last step below, and `kubectl describe pod`. {_SLOW_PODS}",
+        origin="system",
+        notes=tuple(steps),
+    )
+
+
+def rendezvous_timeout(opener: Member, limit: float) -> Failure:
+    return Failure(
+        "StartupTimeout",
+        f"{opener.label} did not open the ranks' rendezvous within {format_duration(limit)}.",
+        "read that pod's log.",
+        origin="system",
+        pod=opener.name,
+    )
+
+
+def task_timeout(limit: float) -> Failure:
+    return Failure(
+        "TaskTimeout",
+        f"The task was still running at its `total` limit of {format_duration(limit)}.",
+        "raise `Timeouts(total=...)`, or save checkpoints and set `retries`, so that the next attempt continues.",
+    )
+
+
+def different_code(member: Member, digest: str | None, first_pod: str, first_digest: str | None) -> Failure:
+    def bundle(digest: str | None) -> str:
+        return f"the bundle with SHA-256 {digest}" if digest else "no bundle"
+
+    return Failure(
+        "BundleError",
+        f"Pods have different code: {member.label} has {bundle(digest)}, and pod {first_pod} has "
+        f"{bundle(first_digest)}. No rank ran on a mix of them.",
+        "the object at the bundle's address changed while the job ran. Register again under a new version.",
+        origin="system",
+        pod=member.name,
+    )
+
+
+def different_protocol(hello: Hello, lead: Hello) -> Failure:
+    return setup_error(
+        f"Pods cannot work together: pod {hello.name} has flytekitplugins-multigpu {hello.release} (protocol "
+        f"{hello.protocol}), and pod {lead.name} has {lead.release} (protocol {lead.protocol}).",
+        "give all pods the same image. A tag that was pushed again leaves older copies on some nodes: pin a digest.",
+    )
+
+
+def left_early(failure: Failure, ranks: Collection[int], pods: list[str]) -> Failure:
+    """Recasts a bystander's lost connection, when the peer that it lost had simply returned."""
+    return replace(
+        failure,
+        summary=f"{name_ranks(ranks)} on pod {name_some(pods)} returned from the task while other ranks still "
+        f"needed it in a collective. Then {failure.summary}",
+        remedy="make every rank call the same collectives: look for an early `return`, or for ranks with unequal "
+        "numbers of batches.",
+        restartable=False,
+    )
+
+
+def version_warnings(members: list[Member]) -> list[str]:
+    pods_by_version: dict[str, dict[str, list[str]]] = {}
+    for member in members:
+        for package, version in (member.ready.versions if member.ready else {}).items():
+            pods_by_version.setdefault(package, {}).setdefault(version, []).append(member.name)
+    return [
+        f"Pods have different versions of {package}: "
+        + "; ".join(f"{version} on {name_some(pods, 3)}" for version, pods in versions.items())
+        for package, versions in pods_by_version.items()
+        if len(versions) > 1
+    ]

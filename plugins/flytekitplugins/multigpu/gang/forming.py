@@ -1,0 +1,63 @@
+"""The wait for pods before a round: when to start, with whom, and when to give up."""
+
+from __future__ import annotations
+
+from ..failure import Failure, name_some
+from ..settings.platform import Settings
+from ..settings.values import format_duration
+from . import diagnoses
+from .roster import Member, Roster
+
+
+class Forming:
+    def __init__(self, settings: Settings, roster: Roster, now: float, after: Failure | None = None) -> None:
+        self._settings = settings
+        self._roster = roster
+        self.began = now
+        self.after = after
+        """What ended the round before this one."""
+        self._last_arrival = now
+
+    def pod_became_ready(self, now: float) -> None:
+        self._last_arrival = now
+
+    def choose(self, now: float) -> list[Member] | None:
+        """The pods of the next round, or None while it is better to wait."""
+        job = self._settings.job
+        chosen = self._roster.usable()[: job.max_pods]
+        if len(chosen) < job.min_pods or self._roster.lead.ready is None:
+            return None
+        full = len(chosen) == job.max_pods
+        awaited = [index for index in self.missing() if not full or index < chosen[-1].index]
+        if self.after is not None:
+            # Every second of a restart is paid on all the other GPUs, so it waits only for pods that are nearly there.
+            awaited = [] if full else [index for index in awaited if index in self._roster.members]
+        deadline = min(self._last_arrival + self._settings.last_call, self.began + self._settings.limits.startup)
+        return chosen if not awaited or now >= deadline else None
+
+    def missing(self) -> list[int]:
+        """The pods that are not ready, and may yet be."""
+        members = self._roster.members
+        indexes = sorted({self._roster.lead_index, *self._roster.indexes})
+        return [i for i in indexes if i not in members or not (members[i].ready or members[i].unfit)]
+
+    def failure(self, now: float) -> Failure | None:
+        """Why the job cannot form, once that is certain."""
+        job, limits = self._settings.job, self._settings.limits
+        hosts = self._roster.hosts()
+        unfit = [member.unfit for member in hosts if member.unfit]
+        if job.pods - len(unfit) < job.min_pods:
+            return unfit[0]
+        in_sight = sum(not member.unfit and not member.leaving for member in hosts)
+        if self.after and in_sight < job.min_pods and now >= self.began + limits.node_lost:
+            return (unfit[0] if unfit else self.after).noting(
+                f"The job needs {job.min_pods} pods and has {in_sight}. "
+                f"No replacement came within {format_duration(limits.node_lost)}."
+            )
+        if now >= self.began + limits.startup and self.choose(now) is None:
+            return diagnoses.startup_timeout(self._roster, self.missing(), job.min_pods, limits.startup)
+        return None
+
+    def describe(self, now: float) -> str:
+        pods = name_some((f"{self._roster.name_of(i)} ({self._roster.step_of(i)})" for i in self.missing()), 3)
+        return f"Waiting for {pods or 'health checks'}; {format_duration(now - self.began)} so far"

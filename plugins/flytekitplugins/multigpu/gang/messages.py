@@ -1,0 +1,165 @@
+"""What pods and the coordinator say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..failure import Failure
+from ..wire import Message
+
+# Raise this when pods of two releases could misunderstand each other. `Hello` itself must stay readable.
+PROTOCOL = 1
+MPI_LAUNCHER_INDEX = -1
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    index: int
+    name: str
+    incarnation: str
+    """Tells one run of a pod's container from the next."""
+    address: str
+    """The pod's end of the route to the lead."""
+    lead_address: str
+    protocol: int = PROTOCOL
+    release: str = ""
+    node: str = ""
+    proof: str = ""
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    proof: str
+
+
+@dataclass(frozen=True)
+class Heartbeat(Message):
+    step: str = ""
+    memory_used: int = 0
+    memory_limit: int = 0
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    slots: int
+    digest: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Unfit(Message):
+    """The pod cannot host ranks."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Leaving(Message):
+    """The pod got SIGTERM. It says so before its ranks hear of it, so none of them can seem to finish first."""
+
+
+@dataclass(frozen=True)
+class Progressed(Message):
+    """A checkpoint is complete, so a restart would not begin where this round did."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A pod's part in one round."""
+
+    index: int
+    name: str
+    address: str
+    first_rank: int
+    slots: int
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.slots)
+
+
+@dataclass(frozen=True)
+class Open(Message):
+    """Asks one pod to open the round's rendezvous."""
+
+    round: int
+    address: str
+    seats: tuple[Seat, ...]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """The variables that lead ranks to each other."""
+
+    shared: dict[str, str] = field(default_factory=dict)
+    by_rank: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Opened(Message):
+    round: int
+    rendezvous: Rendezvous
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    round: int
+    seat: Seat
+    position: int
+    """The pod's place among the round's pods, without gaps."""
+    pods: int
+    world_size: int
+    rendezvous: Rendezvous
+
+
+@dataclass(frozen=True)
+class HeldOutputs:
+    """Rank 0's result, waiting in the blob store for the verdict."""
+
+    uri: str
+    file_name: str
+
+
+@dataclass(frozen=True)
+class RankFinished(Message):
+    round: int
+    rank: int
+    outputs: HeldOutputs | None = None
+
+
+@dataclass(frozen=True)
+class RoundFailed(Message):
+    round: int
+    failure: Failure
+
+
+StopManner = Literal["finished", "failed", "preempted"]
+
+
+@dataclass(frozen=True)
+class Stop(Message):
+    round: int
+    manner: StopManner
+
+
+@dataclass(frozen=True)
+class Stopped(Message):
+    """No process of the round is left in this pod."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class Dismiss(Message):
+    """The job goes on without this pod."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Verdict(Message):
+    """Success if there is no failure. A pod is sent the verdict only once it is stored."""
+
+    failure: Failure | None = None
+    outputs: HeldOutputs | None = None

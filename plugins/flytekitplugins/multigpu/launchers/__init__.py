@@ -1,0 +1,10 @@
+"""Thin launchers under the one supervisor."""
+
+from __future__ import annotations
+
+from ..pod.launcher import Launcher
+from .horovod import HorovodLauncher
+from .single import SingleLauncher
+from .torch import TorchLauncher
+
+LAUNCHERS: dict[str, Launcher] = {"horovod": HorovodLauncher(), "torch": TorchLauncher(), "single": SingleLauncher()}

@@ -1,0 +1,110 @@
+"""Real `horovodrun`, with no sshd.
+
+horovodrun assigns the slots and hosts the rendezvous. The command that it starts for each rank is a stub, which prints
+the rank's `HOROVOD_*` variables and then waits. They travel over the agents' own connections, and each agent starts
+the task's command with them, in its own pod's environment.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from ..failure import Failed, setup_error
+from ..gang.messages import Open, Rendezvous, Seat, Start
+from ..gang.roster import LOOPBACK
+from ..pod import network
+from ..pod.context import Pod
+from ..pod.launcher import Launcher
+from ..pod.logs import ProcessLog
+from ..settings.platform import Settings
+from . import defaults, horovodrun
+
+INSTALL_REMEDY = "run `flyte-multigpu install-horovod` in the task's image."
+
+# horovodrun looks every host up in DNS, where pod names may be slow or absent. It only needs them to differ.
+_FIRST_HOST_LABEL = ipaddress.ip_address("127.1.0.1")
+_SSH = """#!/bin/sh
+while [ "$1" = -o ]; do shift 2; done
+shift
+while [ "$1" = -o ]; do shift 2; done
+exec sh -c "$*"
+"""
+# The agent holds the other end of the named pipe, so the stub cannot outlive it.
+_STUB = 'echo $(env | grep ^HOROVOD_) >> "$0"; read _ < "$1"'
+
+
+class HorovodLauncher(Launcher):
+    required_packages: ClassVar[Mapping[str, str]] = {"Horovod": INSTALL_REMEDY}
+    preloaded_modules = ("torch", "horovod.torch", "horovod.runner.launch", horovodrun.__name__)
+    task_modules = ("flytekitplugins.multigpu.tasks.safe_horovod", "flytekitplugins.multigpu.tasks.horovod_job")
+
+    def pod_environment(self, settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+        # Gloo's 30 s also covers the rendezvous, so it would end any job whose ranks start unevenly.
+        patience = str(int(min(max(settings.limits.startup, settings.limits.collective), 10**6)) + 1)
+        return {
+            **defaults.thread_limit(settings, environ),
+            **defaults.unless_set(environ, {"HOROVOD_GLOO_TIMEOUT_SECONDS": patience}),
+        }
+
+    async def open(self, pod: Pod, request: Open) -> Rendezvous:
+        directory = pod.directory / "horovodrun"
+        slots, lifeline = _prepare_directory(directory), directory / "lifeline"
+        world_size = sum(seat.slots for seat in request.seats)
+        command = (
+            *(pod.invocation.launcher_command or ("horovodrun", "--gloo")),
+            *("--disable-cache", "-np", str(world_size), "-H", _hosts(request.seats)),
+            *("--network-interface", network.interface_of(request.address if request.seats[1:] else LOOPBACK) or "lo"),
+            *("sh", "-c", _STUB, str(slots), str(lifeline)),
+        )
+        # It puts its whole environment on command lines, where secrets would show.
+        environment = {"PATH": f"{directory}{os.pathsep}{os.defpath}"}
+        output = ProcessLog("horovodrun", quiet="--verbose" not in command)
+        driver = await pod.spawner.start(horovodrun.__name__, "horovodrun", output)
+        driver.link.send(horovodrun.RunHorovodrun(command, environment))
+        driver.link.close()
+        while len(lines := slots.read_text().split("\n")[:-1]) < world_size:
+            if driver.process.status is not None:
+                words = await driver.last_words()
+                summary = f"horovodrun failed in pod {pod.identity.name}: {words.rpartition(chr(10))[2]}"
+                remedy = f"if Horovod was built without Gloo, or for another torch, {INSTALL_REMEDY}"
+                raise Failed(setup_error(summary, remedy).with_last_words(words))
+            await asyncio.sleep(0.005)
+        variables = [dict(re.findall(r"(HOROVOD_\w+)=(\S*)", line)) for line in lines]
+        return Rendezvous({"HOROVOD_GLOO_RENDEZVOUS_ADDR": request.address}, {v["HOROVOD_RANK"]: v for v in variables})
+
+    def rank_environment(self, pod: Pod, start: Start, rank: int) -> dict[str, str]:
+        given = {**start.rendezvous.by_rank[str(rank)], **start.rendezvous.shared, "HOROVOD_HOSTNAME": start.seat.name}
+        given.pop("HOROVOD_GLOO_IFACE", None)  # The lead's; this pod's may have another name.
+        if "HOROVOD_LOG_LEVEL" in os.environ:
+            given.pop("HOROVOD_LOG_LEVEL", None)
+        return {
+            **{name: value for name, value in given.items() if name.startswith("HOROVOD_")},
+            **defaults.interfaces(start, os.environ, "HOROVOD_GLOO_IFACE"),
+        }
+
+
+def _hosts(seats: tuple[Seat, ...]) -> str:
+    if len(seats) == 1:
+        return f"{LOOPBACK}:{seats[0].slots}"
+    return ",".join(f"{_FIRST_HOST_LABEL + position}:{seat.slots}" for position, seat in enumerate(seats))
+
+
+def _prepare_directory(directory: Path) -> Path:
+    """Returns the empty file that the stubs append to."""
+    if not directory.exists():
+        directory.mkdir()
+        (directory / "ssh").write_text(_SSH)
+        (directory / "ssh").chmod(0o700)
+        os.mkfifo(directory / "lifeline")
+        os.open(directory / "lifeline", os.O_RDWR)  # Held until the agent exits.
+    if shutil.which("ssh", path=directory) is None:
+        raise Failed(setup_error(f"Programs cannot be run from {directory}.", "set TMPDIR to a volume without noexec."))
+    (directory / "slots").write_text("")
+    return directory / "slots"

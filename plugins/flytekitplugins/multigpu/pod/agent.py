@@ -1,0 +1,160 @@
+"""Puts a pod's agent together, runs it, and leaves nothing behind."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .. import bundle
+from ..failure import Failed, Failure, setup_error
+from ..gang.messages import Verdict
+from ..gang.roster import lead_index
+from ..settings import platform
+from ..settings.job import VERDICT_TIME, JobRequest
+from . import ending
+from .context import Pod
+from .follower import Follower
+from .host import Host
+from .identity import Identity, identify, pod_names
+from .invocation import Invocation
+from .launcher import Launcher
+from .lead import Lead
+from .ledger import Ledger
+from .logs import agent_log, log
+from .preparation import RUNTIME_PACKAGES_VARIABLE
+from .processes import ProcessTree
+from .service import Service
+from .spawner import Spawner
+from .storage import Storage, StorageError
+
+_LAST_SWEEP_LIMIT = 10.0
+# The agent acts on these, once, in place of each rank.
+_KEPT_FROM_RANKS = (RUNTIME_PACKAGES_VARIABLE, ending.FAIL_ON_ERROR_VARIABLE)
+
+ServiceFactory = Callable[[Pod], Service]
+
+
+def run(
+    job: JobRequest,
+    invocation: Invocation,
+    launcher: Launcher,
+    services: Sequence[ServiceFactory],
+    folded_index: int | None = None,
+) -> int:
+    """Returns the container's exit code."""
+    with agent_log():
+        return asyncio.run(_run(job, invocation, launcher, services, folded_index))
+
+
+async def _run(
+    job: JobRequest,
+    invocation: Invocation,
+    launcher: Launcher,
+    factories: Sequence[ServiceFactory],
+    folded_index: int | None,
+) -> int:
+    pod, fault = _assemble(job, invocation, folded_index)
+    services = [make(pod) for make in factories]
+    pod.spawner.environment.update(launcher.pod_environment(pod.settings, os.environ))
+    for service in services:
+        pod.spawner.environment.update(service.pod_environment())
+    host = Host(pod, launcher, services)
+    _handle_signals(pod, host)
+    is_lead = pod.identity.index == lead_index(pod.settings.job)
+    pod.background(host.prepare(fault))
+    pod.background(Lead(pod, host).run() if is_lead else Follower(pod, host).run())
+    try:
+        return await pod.exit_code
+    except StorageError as error:
+        log.error(f"Giving up, because the blob store cannot be written: {error}")
+        return 1
+    except Exception:
+        return await _report_own_fault(pod, is_lead)
+    finally:
+        await pod.cancel_background()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(pod.tree.sweep(everything=True), _LAST_SWEEP_LIMIT)
+        shutil.rmtree(pod.directory, ignore_errors=True)
+
+
+def _assemble(job: JobRequest, invocation: Invocation, folded_index: int | None) -> tuple[Pod, Failure | None]:
+    """A fault in the set-up still gives a working agent, which is what stores the error."""
+    fault = None
+    try:
+        if folded_index is None:
+            identity = identify(job, os.environ)
+        else:
+            identity = Identity(folded_index, f"local-worker-{folded_index}", folded=True)
+    except Failed as error:
+        job = replace(job, layout="single", min_pods=1, max_pods=1, spares=0)
+        identity, fault = Identity(0, pod_names(os.environ)[0]), error.failure
+    try:
+        settings = platform.resolve(job, os.environ)
+    except platform.SettingError as error:
+        settings, fault = platform.resolve(job, {}), fault or setup_error(f"In pod {identity.name}, {error}.")
+    for warning in platform.unknown_variables(os.environ, bundle.VARIABLES):
+        log.warning(warning)
+
+    directory = Path(tempfile.mkdtemp(prefix="flyte-multigpu-"))
+    tree = ProcessTree()
+    environment = {name: value for name, value in os.environ.items() if name not in _KEPT_FROM_RANKS}
+    spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
+    storage = Storage(spawner)
+    ledger = Ledger(storage, invocation.output_prefix, shared=job.layout != "single")
+    logs = _log_directory(settings, identity, directory)
+    loop = asyncio.get_running_loop()
+    pod = Pod(settings, invocation, identity, directory, logs, tree, spawner, storage, ledger, loop.create_future())
+    loop.set_exception_handler(pod.on_loop_error)
+    return pod, fault
+
+
+def _log_directory(settings: platform.Settings, identity: Identity, fallback: Path) -> Path:
+    directory = Path(
+        settings.log_dir or Path(tempfile.gettempdir(), f"flyte-multigpu-logs-{os.getuid()}"), identity.name
+    )
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        log.warning(f"The ranks' log files go to {fallback}, and will not be kept: {error}")
+        return fallback
+    return directory
+
+
+def _handle_signals(pod: Pod, host: Host) -> None:
+    loop = asyncio.get_running_loop()
+
+    def leave() -> None:
+        if not host.leaving:
+            host.leave()
+            last_moment = pod.settings.limits.shutdown + VERDICT_TIME - 1
+            loop.call_later(last_moment, ending.exit_without_verdict, pod, "its grace period is over")
+
+    def caller_is_gone() -> None:
+        loop.remove_reader(0)
+        leave()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, leave)
+    if pod.identity.folded:
+        loop.add_reader(0, caller_is_gone)
+
+
+async def _report_own_fault(pod: Pod, is_lead: bool) -> int:
+    """Another pod's fault is a lost node to the lead. The lead's own would be nobody's to tell."""
+    trace = traceback.format_exc()
+    log.error(f"The agent failed:\n{trace}")
+    if not is_lead:
+        return 1
+    summary = f"The agent of pod {pod.identity.name} failed: {trace.splitlines()[-1]}"
+    remedy = "report this to flytekitplugins-multigpu, with the trace below."
+    verdict = await pod.ledger.settle(Verdict(Failure("SYSTEM", summary, remedy, detail=trace, origin="system")))
+    log.info(f"Stored the verdict: {verdict.failure.code if verdict.failure else 'success'}")
+    return 0

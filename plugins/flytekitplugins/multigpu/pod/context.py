@@ -1,0 +1,74 @@
+"""What the parts of one pod's agent share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..settings.platform import Settings
+from ..wire import Message
+from .identity import Identity
+from .invocation import Invocation
+from .ledger import Ledger
+from .processes import ProcessTree
+from .spawner import Spawner
+from .storage import Storage
+
+
+@dataclass
+class Pod:
+    settings: Settings
+    invocation: Invocation
+    identity: Identity
+    directory: Path
+    """Private to this run of the agent, and removed when it exits."""
+    log_directory: Path
+    tree: ProcessTree
+    spawner: Spawner
+    storage: Storage
+    ledger: Ledger
+    exit_code: asyncio.Future[int]
+    step: str = "starting"
+    """What the pod is doing, for the errors and log lines of pods that wait for it."""
+    code_environment: dict[str, str] = field(default_factory=dict)
+    """The variables with which a process finds the task's code."""
+    code_needs_fresh_process: bool = False
+    to_coordinator: Callable[[Message], None] | None = None
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def send(self, message: Message) -> None:
+        """To the coordinator. Dropped while there is no connection, since losing that ends the pod's round anyway."""
+        if self.to_coordinator:
+            self.to_coordinator(message)
+
+    def background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """An exception in `work` ends the agent: a part that died silently would leave the job hanging."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
+        return task
+
+    def exit(self, code: int) -> None:
+        if not self.exit_code.done():
+            self.exit_code.set_result(code)
+
+    def on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """The same for an exception in a callback."""
+        if "handle" in context and "exception" in context and not self.exit_code.done():
+            self.exit_code.set_exception(context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    async def cancel_background(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=2)
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.exit_code.done():
+            self.exit_code.set_exception(error)

@@ -1,0 +1,139 @@
+"""The pod's log: whole lines with one prefix each, from the agent and from its processes."""
+
+from __future__ import annotations
+
+import codecs
+import collections
+import contextlib
+import logging
+import logging.handlers
+import os
+import queue
+import re
+import select
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+STDOUT, STDERR = 1, 2
+MAX_LINE_CHARACTERS = 64 * 1024
+MAX_FILE_BYTES = 32 * 1024 * 1024
+REDRAW_INTERVAL = 10.0
+_TAIL_LINES = 20
+_CURSOR_MOVES = re.compile(r"\x1b\[[0-9;?]*[A-HJKhl]")
+
+log = logging.getLogger("flytekitplugins.multigpu")
+_console = threading.Lock()
+
+
+def write_lines(fd: int, text: str) -> None:
+    data = text.encode(errors="backslashreplace")
+    with _console, contextlib.suppress(OSError):
+        while data:
+            try:
+                data = data[os.write(fd, data) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "WARNING: " if record.levelno == logging.WARNING else ""
+        write_lines(STDERR, "".join(f"[multigpu] {line}\n" for line in (level + record.getMessage()).splitlines()))
+
+
+@contextlib.contextmanager
+def agent_log() -> Iterator[None]:
+    """Writes from a thread, so that a stalled log collector cannot stop the heartbeats."""
+    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    listener = logging.handlers.QueueListener(records, _Console())
+    log.addHandler(logging.handlers.QueueHandler(records))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    listener.start()
+    try:
+        yield
+    finally:
+        listener.stop()
+
+
+class LineSplitter:
+    """Turns a stream into lines. Of a progress bar's redraws it lets one through now and then, and the last."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._pending = ""
+        self._last_redraw = -REDRAW_INTERVAL
+
+    def feed(self, data: bytes, now: float) -> list[str]:
+        """Empty `data` marks the end of the stream."""
+        *whole, self._pending = (self._pending + self._decoder.decode(data, final=not data)).split("\n")
+        lines = [self._as_shown(line) for line in whole]
+        drawn, carriage_return, rest = self._pending.rpartition("\r")
+        if not data or len(self._pending) > MAX_LINE_CHARACTERS:
+            lines += filter(None, [self._as_shown(self._pending)])
+            self._pending = ""
+        elif shown := self._as_shown(drawn):
+            self._pending = shown + carriage_return + rest
+            if rest and now - self._last_redraw >= REDRAW_INTERVAL:
+                self._last_redraw = now
+                self._pending = rest
+                lines.append(shown)
+        return lines
+
+    @staticmethod
+    def _as_shown(line: str) -> str:
+        if "\r" not in line and "\x1b" not in line:
+            return line
+        return next((part for part in reversed(_CURSOR_MOVES.sub("", line).split("\r")) if part.strip()), "")
+
+
+class ProcessLog:
+    """Relays one process's output. Reading blocks while the console does, which slows the process and loses nothing."""
+
+    def __init__(self, prefix: str, file: Path | None = None, *, quiet: bool = False) -> None:
+        self._prefix = prefix
+        self._file = file
+        self._quiet = quiet
+        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._recording = threading.Lock()
+        self._threads: list[threading.Thread] = []
+
+    def pipe(self, console_fd: int) -> int:
+        """A descriptor for the process to write to. The caller closes it."""
+        read_end, write_end = os.pipe()
+        self._threads.append(threading.Thread(target=self._relay, args=(read_end, console_fd), daemon=True))
+        self._threads[-1].start()
+        return write_end
+
+    @property
+    def drained(self) -> bool:
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def tail(self) -> str:
+        with self._recording:
+            return "\n".join(line[:500] for line in self._tail)
+
+    def _relay(self, read_end: int, console_fd: int) -> None:
+        splitter = LineSplitter()
+        with open(read_end, "rb", buffering=0) as stream:
+            while True:
+                data = stream.read(65536)
+                if lines := splitter.feed(data, time.monotonic()):
+                    self._record(lines)
+                    if not self._quiet:
+                        write_lines(console_fd, "".join(f"[{self._prefix}] {line}\n" for line in lines if line))
+                if not data:
+                    return
+
+    def _record(self, lines: list[str]) -> None:
+        with self._recording, contextlib.suppress(OSError):
+            self._tail.extend(filter(None, lines))
+            if self._file is None:
+                return
+            with self._file.open("a", encoding="utf-8") as file:
+                file.write("\n".join(lines) + "\n")
+                full = file.tell() > MAX_FILE_BYTES
+            if full:  # Kubernetes evicts a pod that fills its disk.
+                self._file.replace(f"{self._file}.1")

@@ -1,0 +1,35 @@
+"""The memory that the container has, and uses."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+_NO_LIMIT = 2**60
+
+
+def _first_text(*names: str) -> str:
+    """The names are a file's under cgroup v2 and under v1."""
+    for name in names:
+        with contextlib.suppress(OSError):
+            return (_CGROUP / name).read_text().strip()
+    return ""
+
+
+def _counters(*names: str) -> dict[str, int]:
+    pairs = (line.partition(" ") for line in _first_text(*names).splitlines())
+    return {key: int(value) for key, _, value in pairs if value.isdecimal()}
+
+
+def usage() -> tuple[int, int]:
+    """The bytes that the kernel cannot reclaim, and the container's limit. Zeros where there is no limit."""
+    limit = _first_text("memory.max", "memory/memory.limit_in_bytes")
+    if not limit.isdecimal() or int(limit) >= _NO_LIMIT:
+        return 0, 0
+    counters = _counters("memory.stat", "memory/memory.stat")
+    return counters.get("anon", counters.get("rss", 0)) + counters.get("shmem", 0), int(limit)
+
+
+def oom_kills() -> int:
+    return _counters("memory.events", "memory/memory.oom_control").get("oom_kill", 0)

@@ -1,0 +1,116 @@
+"""Everything a pod does once before it can host ranks: packages, the bundle, and the fork server."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import platform
+import sys
+from importlib import metadata
+
+from ..bundle import Installed
+from ..failure import Failed, Failure, setup_error
+from ..gang.messages import MPI_LAUNCHER_INDEX, Ready
+from . import gpu_count
+from .context import Pod
+from .launcher import Launcher
+from .logs import STDERR, STDOUT, ProcessLog, log
+from .storage import StorageError
+
+RUNTIME_PACKAGES_VARIABLE = "_F_RUNTIME_PACKAGES"
+_COMPARED_PACKAGES = ("flytekitplugins-multigpu", "flytekit", "torch", "horovod")
+_RANK_MODULES = ("flytekit.bin.entrypoint", "flytekitplugins.multigpu.rank.entry")
+_FILESYSTEM_MODULES = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs"}
+
+
+async def prepare(pod: Pod, launcher: Launcher) -> Ready:
+    """Raises Failed."""
+    hosts_ranks = pod.identity.index != MPI_LAUNCHER_INDEX
+    installed = None
+    # pip may need the bundle's files, and the fork server must import what pip installs.
+    if packages := os.environ.get(RUNTIME_PACKAGES_VARIABLE, "").split():
+        installed = await _install_bundle(pod)
+        await _install_packages(pod, packages)
+    _require(launcher, pod.identity.name)
+    warming = pod.background(pod.spawner.warm_up(_modules_to_preload(pod, launcher, hosts_ranks)))
+    if hosts_ranks and not packages:
+        installed = await _install_bundle(pod)
+    pod.step = "importing libraries"
+    await warming
+    pod.code_needs_fresh_process = pod.settings.start_method == "spawn"
+    if installed and (hidden := pod.spawner.hidden_by_forking(installed.top_level)):
+        log.info(f"Ranks will start afresh, so that they load the bundle's own {', '.join(sorted(hidden))}.")
+        pod.code_needs_fresh_process = True
+    return Ready(await _count_slots(pod) if hosts_ranks else 0, installed.digest if installed else None, _versions())
+
+
+def _require(launcher: Launcher, pod_name: str) -> None:
+    importlib.invalidate_caches()
+    for package, remedy in launcher.required_packages.items():
+        if importlib.util.find_spec(package.lower()) is None:
+            raise Failed(setup_error(f"{package} is not installed in pod {pod_name}: {remedy}"))
+
+
+def _modules_to_preload(pod: Pod, launcher: Launcher, hosts_ranks: bool) -> list[str]:
+    if not hosts_ranks:
+        return list(launcher.preloaded_modules)
+    filesystem = _FILESYSTEM_MODULES.get(pod.invocation.output_prefix.partition("://")[0])
+    return [*_RANK_MODULES, *filter(None, [filesystem]), *launcher.preloaded_modules, *launcher.task_modules]
+
+
+async def _install_bundle(pod: Pod) -> Installed | None:
+    fast_execute = pod.invocation.fast_execute
+    if fast_execute is None:
+        return None
+    pod.step = "fetching the code"
+    try:
+        answer = await pod.storage.call(
+            "install", fast_execute.uri, fast_execute.dest_dir or "", limit=pod.settings.limits.startup
+        )
+    except StorageError as error:
+        summary = f"pod {pod.identity.name} could not get the task's code: {error}"
+        failure = Failure("BundleError", summary, recoverable=error.recoverable, origin="system", pod=pod.identity.name)
+        raise Failed(failure) from error
+    installed = Installed(**json.loads(answer or "{}"))
+    pod.code_environment = fast_execute.environment(installed, os.environ)
+    return installed
+
+
+async def _install_packages(pod: Pod, packages: list[str]) -> None:
+    pod.step = "installing runtime packages"
+    output = ProcessLog("pip")
+    fds = [output.pipe(STDOUT), output.pipe(STDERR)]
+    pip = pod.tree.spawn(
+        [sys.executable, "-m", "pip", "install", *packages], pod.spawner.environment, fds, lasting=True
+    )
+    for fd in fds:
+        os.close(fd)
+    if await pip.wait() != 0:
+        # A plain task goes on too: the image may have the packages already.
+        log.warning("pip could not install the image's `runtime_packages`. Its output is above.")
+
+
+async def _count_slots(pod: Pod) -> int:
+    if pod.settings.job.ranks_per_pod != "auto":
+        return pod.settings.job.ranks_per_pod
+    pod.step = "counting GPUs"
+    counter = await pod.spawner.start(gpu_count.__name__, "gpu-count", ProcessLog("multigpu"), lasting=True)
+    answer = await counter.link.receive()
+    counter.link.close()
+    if not isinstance(answer, gpu_count.GpuCount):
+        summary = f"pod {pod.identity.name} could not count its GPUs."
+        remedy = "give `nproc_per_node` a number."
+        raise Failed(setup_error(summary, remedy, detail=await counter.last_words(), recoverable=True))
+    if answer.count == 0:
+        log.warning('No GPU is visible, so nproc_per_node="auto" starts one rank.')
+    return max(1, answer.count)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"Python": platform.python_version()}
+    for package in _COMPARED_PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,120 @@
+"""The agent's process tree: starting, reaping, and leaving nothing behind."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import os
+import secrets
+import signal
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from .. import child
+
+OWNER_VARIABLE = "_FLYTE_MULTIGPU_OWNER"
+
+
+class Process:
+    def __init__(self, pid: int, *, lasting: bool) -> None:
+        self.pid = pid
+        self.lasting = lasting
+        """Whether it outlives rounds."""
+        self._status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    @property
+    def status(self) -> int | None:
+        """The exit code, or minus the signal; None while it runs."""
+        return self._status.result() if self._status.done() else None
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._status)
+
+    def signal(self, number: int) -> None:
+        # Until it is reaped its id cannot pass to another process.
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+
+class ProcessTree:
+    """Orphans come to the agent, as PID 1 or as a subreaper, so nothing that a rank starts can get away."""
+
+    def __init__(self) -> None:
+        self.adopts_orphans = child.prctl(child.PR_SET_CHILD_SUBREAPER, 1)
+        self.marker = {OWNER_VARIABLE: secrets.token_hex(8)}
+        self._running: dict[int, Process] = {}
+        self._unclaimed: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
+        self._sessions: set[int] = set()
+        self._has_strangers = os.getpid() == 1 or bool(psutil.Process().children())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def spawn(
+        self, command: Sequence[str], environment: Mapping[str, str], fds: Sequence[int], *, lasting: bool = False
+    ) -> Process:
+        """`fds` become descriptors 1, 2 and so on. The process leads a session, out of reach of the terminal."""
+        pid = os.posix_spawnp(
+            command[0],
+            list(command),
+            {**environment, **self.marker},
+            file_actions=[
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                *((os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds, start=1)),
+            ],
+            setsid=True,
+            setsigdef=[signal.SIGPIPE],
+        )
+        return self._track(pid, lasting)
+
+    def expect_adoption(self) -> None:
+        self._unclaimed.clear()
+
+    def adopt(self, pid: int, *, lasting: bool = False) -> Process:
+        """For a process that the fork server made since `expect_adoption`. It may have ended already."""
+        process = self._track(pid, lasting)
+        if (status := dict(self._unclaimed).get(pid)) is not None:
+            self._running.pop(pid)._status.set_result(status)
+        return process
+
+    async def sweep(self, *, everything: bool = False) -> None:
+        """Kills what the agent started, and all descendants, until none is left. Spares lasting processes."""
+        delay = 0.002
+        while victims := self._victims(everything):
+            for victim in victims:
+                with contextlib.suppress(psutil.Error):
+                    victim.kill()
+            await asyncio.sleep(delay)
+            self._reap()
+            delay = min(2 * delay, 0.25)
+        self._sessions &= set(self._running)
+
+    def _track(self, pid: int, lasting: bool) -> Process:
+        self._sessions.add(pid)
+        self._running[pid] = Process(pid, lasting=lasting)
+        return self._running[pid]
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+                if pid in self._running:
+                    self._running.pop(pid)._status.set_result(status)
+                else:
+                    self._unclaimed.append((pid, status))
+
+    def _victims(self, everything: bool) -> list[psutil.Process]:
+        victims = []
+        for root in psutil.Process().children():
+            known = self._running.get(root.pid)
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if (everything or not known.lasting) if known else self._started_here(root):
+                    victims += [root, *root.children(recursive=True)]
+        return victims
+
+    def _started_here(self, orphan: psutil.Process) -> bool:
+        """PID 1 also inherits what the image's entrypoint and `kubectl exec` leave, and those are not ours to end."""
+        if not self._has_strangers or os.getsid(orphan.pid) in self._sessions:
+            return True
+        return orphan.environ().get(OWNER_VARIABLE) == self.marker[OWNER_VARIABLE]

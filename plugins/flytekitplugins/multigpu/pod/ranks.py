@@ -1,0 +1,148 @@
+"""The ranks of one round in this pod: starting them, hearing how they end, and stopping them."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..failure import Failure
+from ..gang.messages import RankFinished, RoundFailed, Start, StopManner
+from ..rank import frames
+from ..rank.messages import RankAssignment
+from ..wire import Message
+from . import memory
+from .context import Pod
+from .logs import ProcessLog, log
+from .spawner import Worker
+
+# After a failure the ranks' work is void: this is only time for exit handlers to flush their logs.
+GRACE_AFTER_FAILURE = 2.0
+_RANK_ENTRY = "flytekitplugins.multigpu.rank.entry"
+
+
+@dataclass
+class Rank:
+    number: int
+    directory: Path
+    """The rank's own, for this round."""
+    worker: Worker | None = None
+    reported: bool = False
+    """Whether its outcome is known."""
+
+
+class RankGroup:
+    def __init__(self, pod: Pod, start: Start, on_message: Callable[[Rank, Message], None]) -> None:
+        self._pod = pod
+        self._start = start
+        self._on_message = on_message
+        self._stopping = False
+        self._oom_kills = memory.oom_kills()
+        self.ranks = [Rank(n, pod.directory / f"round-{start.round}" / f"rank-{n}") for n in start.seat.ranks]
+
+    async def launch(self, environment_of: Callable[[int], dict[str, str]]) -> None:
+        pod, start = self._pod, self._start
+        for rank in self.ranks:
+            rank.directory.mkdir(parents=True, exist_ok=True)
+            output = ProcessLog(f"rank {rank.number}", pod.log_directory / f"rank-{rank.number}.log")
+            environment = {**pod.code_environment, **environment_of(rank.number)}
+            rank.worker = await pod.spawner.start(
+                _RANK_ENTRY, f"rank-{rank.number}", output, environment, fresh=pod.code_needs_fresh_process
+            )
+            rank.worker.link.send(
+                RankAssignment(
+                    round=start.round,
+                    rank=rank.number,
+                    world_size=start.world_size,
+                    pod=pod.identity.name,
+                    launcher=pod.settings.job.launcher,
+                    command=pod.invocation.task_command,
+                    output_prefix=pod.invocation.output_prefix,
+                    held_outputs_uri=pod.ledger.uri(f"round-{start.round}.held"),
+                    directory=str(rank.directory),
+                    pod_directory=str(pod.directory),
+                    shares_pod=start.seat.slots > 1,
+                    limits=pod.settings.limits,
+                    report_only=pod.settings.report_only,
+                )
+            )
+            pod.background(self._attend(rank, rank.worker))
+
+    def mute(self) -> None:
+        """From here on the ranks' endings are the stop's doing: neither a success nor a cause."""
+        self._stopping = True
+
+    async def stop(self, manner: StopManner, deadline: float) -> None:
+        """Signals only the ranks: their DataLoader workers must live for a last checkpoint to be written."""
+        workers = [rank.worker for rank in self.ranks if rank.worker]
+        for rank in self.ranks:
+            if rank.worker and not rank.reported:
+                rank.worker.process.signal(signal.SIGTERM)
+        grace = max(0.0, deadline - time.monotonic())
+        if manner == "failed":
+            grace = min(grace, GRACE_AFTER_FAILURE)
+        if workers:
+            await asyncio.wait([asyncio.ensure_future(worker.process.wait()) for worker in workers], timeout=grace)
+        for rank in self.ranks:
+            if rank.worker and rank.worker.process.status is None and manner != "failed":
+                log.warning(f"Killing rank {rank.number}, which has not exited within the `shutdown` limit.")
+
+    async def flush_output(self) -> None:
+        await asyncio.gather(*(rank.worker.last_words() for rank in self.ranks if rank.worker))
+
+    async def _attend(self, rank: Rank, worker: Worker) -> None:
+        listening = self._pod.background(self._listen(rank, worker))
+        status = await worker.process.wait()
+        # Its children may hold the socket open, so ending the input is the only way to know that all has been read.
+        worker.link.end_input()
+        await listening
+        worker.link.close()
+        if not rank.reported and not self._stopping:
+            crash = self._crash(rank, status)
+            self._report(rank, RoundFailed(self._start.round, crash.with_last_words(await worker.last_words(0.02))))
+        elif status != 0 and not self._stopping:
+            log.warning(f"rank {rank.number} {_how_it_ended(status)} in its exit handlers, after its result.")
+
+    async def _listen(self, rank: Rank, worker: Worker) -> None:
+        async for message in worker.link:
+            self._on_message(rank, message)
+            if isinstance(message, RankFinished | RoundFailed):
+                self._report(rank, message)
+
+    def _report(self, rank: Rank, outcome: Message) -> None:
+        if not rank.reported and not self._stopping:
+            rank.reported = True
+            self._pod.send(outcome)
+
+    def _crash(self, rank: Rank, status: int) -> Failure:
+        name = self._pod.identity.name
+        dump = frames.read_crash_dump(rank.directory)
+        failure = Failure(
+            "RankCrashed",
+            f"rank {rank.number} on pod {name} {_how_it_ended(status)} before the task returned.",
+            "see its last output below. Native code that crashes or calls exit() ends a rank this way.",
+            location=frames.location_in_dump(dump),
+            detail=dump,
+            restartable=True,
+            # NCCL's watchdog and Gloo abort a healthy rank whose peer has gone.
+            role="suspect" if status == -signal.SIGABRT else "cause",
+            rank=rank.number,
+            pod=name,
+        )
+        if status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
+            return replace(failure, remedy="the pod ran out of memory. Raise the task's memory limit, or use less.")
+        if status == -signal.SIGKILL:
+            return replace(failure, remedy="this is most often the kernel's answer to a lack of memory. Check its use.")
+        if status == -signal.SIGBUS:
+            return replace(failure, remedy="this is most often a full /dev/shm. Raise `@task(shared_memory=...)`.")
+        return failure
+
+
+def _how_it_ended(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

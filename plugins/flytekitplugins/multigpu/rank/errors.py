@@ -1,0 +1,82 @@
+"""Turns what a rank raised into a Failure: whose fault it is, and whether a restart can help."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..failure import Failure
+from . import frames
+from .messages import RankAssignment
+
+_TRANSPORT_ERRORS = {"DistNetworkError", "DistStoreError", "DistBackendError"}
+_TRANSPORT_WORDS = re.compile(
+    r"Horovod has been shut down|gloo/transport|Connection (closed|reset) by peer|Gloo connectFullMesh"
+    r"|NCCL communicator was aborted|ncclRemoteError|ncclSystemError|nccl\w+ failed: (unhandled system|remote process)"
+)
+_MISUSE_WORDS = re.compile(r"ncclInvalidUsage|ncclInvalidArgument|Duplicate GPU|out of memory|[Mm]ismatch")
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error).strip()
+    except Exception:
+        return "(its message cannot be printed)"
+
+
+def is_communication_error(error: BaseException) -> bool:
+    """Also where user code has wrapped it. An OSError of the user's own, from a download say, is not one."""
+    for link in chain(error):
+        names = {kind.__name__ for kind in type(link).__mro__}
+        text = _text_of(link)
+        from_a_collective = type(link) is RuntimeError or "HorovodInternalError" in names
+        lost_a_peer = names & _TRANSPORT_ERRORS or (from_a_collective and _TRANSPORT_WORDS.search(text))
+        if lost_a_peer and not _MISUSE_WORDS.search(text):
+            return True
+    return False
+
+
+def location_of(error: BaseException) -> str:
+    stack = [
+        frames.Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    return str(frames.users_frame(stack[::-1]) or "")
+
+
+def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: Failure | None) -> Failure:
+    """Keeps the code, kind and origin that a plain task would have had."""
+    who = f"rank {assignment.rank} on pod {assignment.pod}"
+    trace = "".join(traceback.format_exception(error))
+    plain = as_flyte_saw_it or Failure("USER:RuntimeError", "", detail=trace, recoverable=False)
+    failure = replace(plain, location=location_of(error), rank=assignment.rank, pod=assignment.pod)
+    if isinstance(error, SystemExit):
+        return replace(
+            failure,
+            code="RankCrashed",
+            summary=f"{who} called sys.exit({error.code!r}) before the task returned.",
+            remedy="return from the task on every rank, or raise an exception that says what is wrong.",
+            recoverable=True,
+            restartable=True,
+            role="bystander" if is_communication_error(error) else "cause",
+        )
+    first_line = _text_of(error).partition("\n")[0]
+    failure = replace(failure, summary=f"{who} raised {type(error).__name__}" + (first_line and f": {first_line}"))
+    if is_communication_error(error):
+        remedy = "no rank failed for a reason of its own, so check the network between the pods."
+        return replace(failure, remedy=remedy, restartable=True, role="bystander")
+    if failure.origin == "system":
+        return replace(failure, remedy="flytekit failed on the task's inputs or outputs. See the trace below.")
+    if failure.recoverable:
+        return replace(failure, remedy="set `retries` or raise `max_restarts` to try more often.", restartable=True)
+    return replace(failure, remedy="fix the error in the trace below. Another try would only repeat it.")

@@ -1,0 +1,73 @@
+"""File and directory inputs, downloaded once for all the ranks of a pod."""
+
+from __future__ import annotations
+
+import dataclasses
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flytekit.types.directory import FlyteDirectory
+from flytekit.types.file import FlyteFile
+
+# A larger input is hard-linked and read-only: a copy for each rank could fill the disk.
+MAX_COPIED_BYTES = 256 * 1024 * 1024
+
+
+class SharedInputs:
+    """Only the task's inputs are shared. Any other object may change between two reads."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._sources: set[str] = set()
+
+    def register(self, value: Any) -> None:
+        if isinstance(value, FlyteFile | FlyteDirectory):
+            if source := getattr(value, "remote_source", None):
+                self._sources.add(str(source).rstrip("/"))
+        elif isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                if not isinstance(item, str | int | float):
+                    self.register(item)
+        elif dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields"):
+            self.register(getattr(value, "__dict__", {}))
+
+    def covers(self, uri: str) -> bool:
+        path = str(uri).rstrip("/")
+        while path and path not in self._sources:
+            path = path.rpartition("/")[0]
+        return bool(path)
+
+    def fetch(self, uri: str, target: Path, download: Callable[[str], None]) -> None:
+        """If the rank that downloads dies, the kernel frees its lock and the next one begins again."""
+        entry = self._directory / hashlib.sha256(str(uri).encode()).hexdigest()
+        entry.mkdir(parents=True, exist_ok=True)
+        complete = entry / "complete" / "data"
+        with open(entry / "lock", "w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            if not complete.parent.exists():
+                shutil.rmtree(entry / "partial", ignore_errors=True)
+                download(str(entry / "partial" / "data"))
+                os.rename(entry / "partial", complete.parent)
+        files = [path for path in complete.rglob("*") if path.is_file()] if complete.is_dir() else [complete]
+        if not complete.exists():  # An empty directory, which object stores do not have.
+            return
+        place = shutil.copyfile if sum(file.stat().st_size for file in files) <= MAX_COPIED_BYTES else _link
+        if complete.is_dir():
+            shutil.copytree(complete, target, copy_function=place, dirs_exist_ok=True)
+        else:
+            target = target / str(uri).rpartition("/")[2] if target.is_dir() else target
+            target.parent.mkdir(parents=True, exist_ok=True)
+            place(complete, target)
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.chmod(source, 0o444)
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,31 @@
+"""What the agent tells a rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..settings.job import LauncherName
+from ..settings.timeouts import Limits
+from ..wire import Message
+
+# Set in a rank and inherited by its children: a task that is called there must not start ranks of its own.
+IN_RANK_VARIABLE = "_FLYTE_MULTIGPU_RANK"
+# In a local run, where a rank leaves its exception for the caller.
+EXCEPTIONS_VARIABLE = "_FLYTE_MULTIGPU_EXCEPTIONS"
+
+
+@dataclass(frozen=True)
+class RankAssignment(Message):
+    round: int
+    rank: int
+    world_size: int
+    pod: str
+    launcher: LauncherName
+    command: tuple[str, ...]
+    output_prefix: str
+    held_outputs_uri: str
+    directory: str
+    pod_directory: str
+    shares_pod: bool
+    limits: Limits
+    report_only: bool

@@ -1,0 +1,10 @@
+"""What runs in each pod's agent beside the ranks."""
+
+from __future__ import annotations
+
+from ..pod.service import Service
+from .checking import Checking
+from .checkpointing import Checkpointing
+from .watching import Watching
+
+SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing)

@@ -1,0 +1,106 @@
+"""The settings in force: the author's choices over the platform's `FLYTE_MULTIGPU_*` variables over the defaults."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from .job import JobRequest, StartMethod
+from .timeouts import TIMEOUT_NAMES, Limits, Timeouts, to_seconds
+from .values import parse_count, parse_names, parse_switch
+
+T = TypeVar("T")
+
+PREFIX = "FLYTE_MULTIGPU_"
+DEFAULT_MAX_RESTARTS = 3
+VARIABLES = (
+    *(f"{PREFIX}TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES),
+    *(PREFIX + name for name in ("MAX_RESTARTS", "REPORT_ONLY", "START_METHOD", "LOG_DIR", "SCRATCH_DIR")),
+    *(PREFIX + name for name in ("GUARD", "SKIP_CHECKS", "HEALTH_CHECKS")),
+)
+
+
+class SettingError(ValueError):
+    """A variable holds a value that cannot be used. The message names the variable."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    job: JobRequest
+    limits: Limits = field(default_factory=Limits)
+    max_restarts: int = DEFAULT_MAX_RESTARTS
+    report_only: bool = False
+    start_method: StartMethod = "forkserver"
+    skip_checks: tuple[str, ...] = ()
+    platform_checks: tuple[str, ...] = ()
+    log_dir: str | None = None
+
+    @property
+    def beat_interval(self) -> float:
+        """How often pods report: several times within the shortest limit, so that one late beat means nothing."""
+        shortest = min(self.limits.node_lost, self.limits.hang, self.limits.idle)
+        return max(0.05, min(1.0, shortest / 8, self.job.monitor_interval or 1.0))
+
+    @property
+    def last_call(self) -> float:
+        """How long a job that has enough pods waits for one more before it starts."""
+        return self.limits.node_lost if self.job.last_call is None else self.job.last_call
+
+
+def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
+    """Raises SettingError for a bad variable, also one that this task overrides: the next task might not."""
+
+    def choose(chosen: T | None, name: str, parse: Callable[[str], T], default: T) -> T:
+        platform = _read(environ, name, parse)
+        return next(value for value in (chosen, platform, default) if value is not None)
+
+    default_restarts = 0 if job.launcher == "single" else DEFAULT_MAX_RESTARTS
+    return Settings(
+        job=job,
+        limits=Limits().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
+        max_restarts=choose(job.max_restarts, "MAX_RESTARTS", parse_count, default_restarts),
+        report_only=choose(job.report_only, "REPORT_ONLY", parse_switch, False),
+        start_method=choose(job.start_method, "START_METHOD", _parse_start_method, "forkserver"),
+        skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),
+        platform_checks=choose(None, "HEALTH_CHECKS", parse_names, ()),
+        log_dir=_read(environ, "LOG_DIR", str),
+    )
+
+
+def unknown_variables(environ: Mapping[str, str], also_known: Iterable[str] = ()) -> list[str]:
+    """A warning for each `FLYTE_MULTIGPU_*` variable that nothing reads."""
+    known = [name.removeprefix(PREFIX) for name in (*VARIABLES, *also_known)]
+    warnings = []
+    for variable in sorted(environ):
+        name = variable.removeprefix(PREFIX)
+        if name != variable and name not in known:
+            reordered = [other for other in known if sorted(other.split("_")) == sorted(name.upper().split("_"))]
+            nearest = (reordered or difflib.get_close_matches(name.upper(), known, n=1, cutoff=0))[0]
+            warnings.append(f"{variable} is not a setting and has no effect. Did you mean {PREFIX}{nearest}?")
+    return warnings
+
+
+def _read(environ: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T | None:
+    text = environ.get(PREFIX + name, "")
+    try:
+        return parse(text) if text.strip() else None
+    except ValueError as error:
+        raise SettingError(f"{PREFIX}{name}: {error}") from None
+
+
+def _platform_timeouts(environ: Mapping[str, str]) -> Timeouts:
+    given = {name: _read(environ, f"TIMEOUT_{name.upper()}", partial(to_seconds, name)) for name in TIMEOUT_NAMES}
+    try:
+        return Timeouts(**given)
+    except ValueError as error:
+        raise SettingError(f"{PREFIX}TIMEOUT_HANG and {PREFIX}TIMEOUT_COLLECTIVE: {error}") from None
+
+
+def _parse_start_method(text: str) -> StartMethod:
+    methods: dict[str, StartMethod] = {"forkserver": "forkserver", "spawn": "spawn"}
+    if text.strip().lower() not in methods:
+        raise ValueError(f"{text!r} is not a start method. Write forkserver or spawn")
+    return methods[text.strip().lower()]

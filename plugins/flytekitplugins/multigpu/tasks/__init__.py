@@ -1,0 +1,1 @@
+"""Task configs and how they are serialized: the only part that registration needs."""

@@ -1,0 +1,172 @@
+"""Local runs: real agents and real ranks, with the pods folded onto this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from flyteidl.core import errors_pb2, literals_pb2
+from flytekit import FlyteContext, PythonFunctionTask
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.core.type_engine import TypeEngine
+from flytekit.models.literals import LiteralMap
+
+from ..rank.messages import EXCEPTIONS_VARIABLE
+from ..settings.job import AGENT_COMMAND, JobRequest
+from . import local_resolver
+
+_RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
+_LOCAL_IDENTITY = {
+    **{f"FLYTE_INTERNAL_EXECUTION_{name}": "local" for name in ("ID", "PROJECT", "DOMAIN")},
+    **{f"FLYTE_INTERNAL_TASK_{name}": "local" for name in ("PROJECT", "DOMAIN", "NAME", "VERSION")},
+}
+
+
+class JobFailed(RuntimeError):
+    """A local run failed. `code` is what Flyte would show, and the message is the diagnosis."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def to_literals(task: PythonFunctionTask[Any], ctx: FlyteContext, values: dict[str, Any]) -> LiteralMap:
+    return TypeEngine.dict_to_literal_map(ctx, values, task.python_interface.inputs)
+
+
+def to_values(task: PythonFunctionTask[Any], ctx: FlyteContext, outputs: LiteralMap) -> Any:
+    types = task.python_interface.outputs
+    values = TypeEngine.literal_map_to_kwargs(ctx, outputs, types) if types else {}
+    ordered = tuple(values[name] for name in types)
+    return ordered if len(ordered) > 1 else next(iter(ordered), None)
+
+
+def run(
+    task: PythonFunctionTask[Any], job: JobRequest, launcher: list[str], ctx: FlyteContext, inputs: LiteralMap
+) -> LiteralMap:
+    """Raises what the task raised, caused by a JobFailed with the diagnosis; or else the JobFailed itself."""
+    # The fewest pods that the task allows, since they all share this machine.
+    layout: Any = "single" if job.min_pods == 1 else "pytorch"
+    job = dataclasses.replace(job, layout=layout, max_pods=job.min_pods, spares=0)
+    output_prefix = Path(ctx.file_access.get_random_local_directory())
+    with tempfile.TemporaryDirectory(prefix="flyte-multigpu-local-") as name:
+        directory = Path(name)
+        local_resolver.save(task, directory / "task")
+        (directory / "inputs.pb").write_bytes(inputs.to_flyte_idl().SerializeToString())
+        command = [
+            *job.agent_command()[len(AGENT_COMMAND) :],
+            *launcher,
+            *("pyflyte-execute", "--inputs", str(directory / "inputs.pb"), "--output-prefix", str(output_prefix)),
+            *("--raw-output-data-prefix", ctx.file_access.raw_output_prefix),
+            *("--checkpoint-path", str(output_prefix / "_flytecheckpoints")),
+            *("--resolver", local_resolver.RESOLVER, "--", str(directory / "task")),
+        ]
+        environment = {
+            **_LOCAL_IDENTITY,
+            "FLYTE_MULTIGPU_LOG_DIR": str(output_prefix / "logs"),
+            **os.environ,
+            **(task.environment or {}),
+            EXCEPTIONS_VARIABLE: name,
+        }
+        with contextlib.ExitStack() as stack:
+            agents = [stack.enter_context(_agent(job, i, command, environment)) for i in range(job.min_pods)]
+            stack.callback(_hang_up, agents)
+            lead_status = agents[0].wait()
+        if (output_prefix / "deck.html").exists():
+            print(f"[multigpu] The deck of {task.name}: {(output_prefix / 'deck.html').as_uri()}", file=sys.stderr)
+        return _result(output_prefix, directory, lead_status)
+
+
+@contextlib.contextmanager
+def _agent(
+    job: JobRequest, index: int, command: list[str], environment: dict[str, str]
+) -> Iterator[subprocess.Popen[str]]:
+    """The agent stops when its input closes, so it also does if this process is killed."""
+    process = subprocess.Popen(
+        [sys.executable, "-c", _RUN_CLI, "pod", f"--folded-index={index}", *command],
+        env={**environment, **_own_gpus(job, index, environment)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+    )
+    # Through sys.stdout, which in a notebook is not descriptor 1.
+    relays = [
+        threading.Thread(target=_relay, args=pair, daemon=True)
+        for pair in ((process.stdout, sys.stdout), (process.stderr, sys.stderr))
+    ]
+    for relay in relays:
+        relay.start()
+    try:
+        yield process
+    finally:
+        _hang_up([process])
+        try:
+            process.wait()
+        finally:  # A second Ctrl-C.
+            process.kill()
+        for relay in relays:
+            relay.join(timeout=5)
+
+
+def _hang_up(agents: list[subprocess.Popen[str]]) -> None:
+    for agent in agents:
+        if agent.stdin:
+            agent.stdin.close()
+
+
+def _relay(source: IO[str], target: IO[str]) -> None:
+    with source:
+        for line in source:
+            with contextlib.suppress(OSError, ValueError):
+                target.write(line)
+                target.flush()
+
+
+def _own_gpus(job: JobRequest, index: int, environment: dict[str, str]) -> dict[str, str]:
+    """Each folded pod gets its share, or the ranks with the same LOCAL_RANK would all take the same GPU."""
+    if "CUDA_VISIBLE_DEVICES" in environment:
+        gpus = [name for name in environment["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
+    else:
+        gpus = [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    share = len(gpus) // job.min_pods
+    if job.min_pods == 1 or share == 0:
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * share : (index + 1) * share])}
+
+
+def _result(output_prefix: Path, directory: Path, lead_status: int) -> LiteralMap:
+    if (output_prefix / "error.pb").exists():
+        error = errors_pb2.ErrorDocument.FromString((output_prefix / "error.pb").read_bytes()).error
+        diagnosis = JobFailed(f"{error.code}: {error.message}", error.code)
+        if original := _original_exception(directory, error.message):
+            raise original from diagnosis
+        raise diagnosis
+    if (output_prefix / "outputs.pb").exists():
+        outputs = literals_pb2.LiteralMap.FromString((output_prefix / "outputs.pb").read_bytes())
+        result: LiteralMap = LiteralMap.from_flyte_idl(outputs)
+        return result
+    if lead_status == 0:
+        raise IgnoreOutputs("rank 0 raised IgnoreOutputs")
+    raise JobFailed(f"The agent ended with status {lead_status} and left no verdict. Its log is above.")
+
+
+def _original_exception(directory: Path, diagnosis: str) -> Exception | None:
+    """The exception of the rank that the diagnosis names as having raised."""
+    with contextlib.suppress(Exception):
+        word, rank, _, _, _, verb, _ = diagnosis.split(maxsplit=6)
+        if (word, verb) == ("rank", "raised"):
+            original: Exception = pickle.loads((directory / rank).read_bytes())
+            return original
+    return None

@@ -1,0 +1,78 @@
+"""How the ranks of a local run get the task: by import where that gives the same task, and otherwise by pickle."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import linecache
+import marshal
+import pickle
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from flytekit import PythonFunctionTask
+
+RESOLVER = f"{__name__}.resolver"
+
+
+class _SourceKeepingPickler(cloudpickle.Pickler):
+    """cloudpickle drops file names, and a notebook's cells are in no file. An error should still show its line."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.sources: dict[str, list[str]] = {}
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, types.CodeType):
+            return super().reducer_override(value)
+        self.sources[value.co_filename] = linecache.getlines(value.co_filename)
+        return marshal.loads, (marshal.dumps(value),)
+
+
+def save(task: PythonFunctionTask[Any], file: Path) -> None:
+    """Raises ValueError for a task that can be neither imported nor pickled."""
+    module_name, name = task.task_function.__module__, task.task_function.__name__
+    module = sys.modules.get(module_name)
+    root = _import_root(module_name, getattr(module, "__file__", None))
+    path = [*sys.path, *([root] if root else [])]
+    if root and getattr(module, name, None) is task:
+        file.write_bytes(pickle.dumps((path, {}, (module_name, name))))
+        return
+    try:
+        pickler = _SourceKeepingPickler(pickled := io.BytesIO())
+        pickler.dump(task)
+        file.write_bytes(pickle.dumps((path, pickler.sources, pickled.getvalue())))
+    except Exception as error:
+        raise ValueError(
+            f"{task.name} is not in a module that its ranks could import, and cannot be pickled for them: {error}. "
+            "Create that object inside the task, or move the task to a module"
+        ) from error
+
+
+def _import_root(module_name: str, file: str | None) -> str | None:
+    """Where the module can be imported from under its name. `pyflyte run` has that on the path only briefly."""
+    if module_name == "__main__" or file is None:
+        return None
+    location = Path(file).absolute().with_suffix("")
+    parts = location.parent.parts if location.name == "__init__" else location.parts
+    names = tuple(module_name.split("."))
+    return str(Path(*parts[: -len(names)])) if parts[-len(names) :] == names else None
+
+
+class _Resolver:
+    def load_task(self, loader_args: list[str]) -> Any:
+        # The caller wrote this file, in a directory that only the same user can read.
+        path, sources, task = pickle.loads(Path(loader_args[0]).read_bytes())
+        for name, lines in sources.items():
+            linecache.cache[name] = (len(lines), None, lines, name)
+        sys.path[:] = dict.fromkeys([*path, *sys.path])
+        if isinstance(task, bytes):
+            return pickle.loads(task)
+        module_name, name = task
+        return getattr(importlib.import_module(module_name), name)
+
+
+resolver = _Resolver()

@@ -1,0 +1,140 @@
+"""The fields that every task config has, and the checks that refuse a bad one where it is written."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..settings.job import MAX_PODS, MAX_RANKS_PER_POD, JobRequest, LauncherName, StartMethod
+from ..settings.platform import DEFAULT_MAX_RESTARTS
+from ..settings.timeouts import Timeouts, to_seconds
+
+
+class Default(int):
+    """A default that the platform may replace, unlike the same number written by the task's author."""
+
+
+@dataclass(kw_only=True)
+class Supervision:
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    health_checks: Sequence[Callable[[], object]] = ()
+    """Functions without arguments that raise to fail. They run beside the built-in checks."""
+    skip_checks: Sequence[str] | None = None
+    """Names of checks to leave out."""
+    max_restarts: int = Default(DEFAULT_MAX_RESTARTS)
+    """Restarts in place within one of Flyte's attempts."""
+    report_only: bool | None = None
+    """Diagnose, but never kill."""
+
+    def __post_init__(self) -> None:
+        self.request()
+
+    def request(self) -> JobRequest:
+        """Raises ValueError for a field that cannot be honoured."""
+        raise NotImplementedError
+
+    def _request(self, launcher: LauncherName, **choices: Any) -> JobRequest:
+        if not isinstance(self.timeouts, Timeouts | None):
+            raise ValueError(f"timeouts must be a Timeouts, such as Timeouts(hang=60), not {self.timeouts!r}")
+        if not isinstance(self.report_only, bool | None):
+            raise ValueError(f"report_only must be True or False, not {self.report_only!r}")
+        restarts = whole_number("max_restarts", self.max_restarts, least=0)
+        return JobRequest(
+            launcher,
+            max_restarts=None if isinstance(self.max_restarts, Default) else restarts,
+            report_only=self.report_only,
+            timeouts=self.timeouts or Timeouts(),
+            user_checks=_check_names(self.health_checks),
+            skip_checks=_skipped(self.skip_checks),
+            **choices,
+        )
+
+
+def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+    if isinstance(value, str) and value.strip().isdecimal():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} can be at most {most}, not {value}")
+    return int(value)
+
+
+def pod_counts(nnodes: object, spares: object) -> dict[str, Any]:
+    """The fields of a JobRequest that say how many pods there are."""
+    if isinstance(nnodes, str):
+        found = re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", nnodes)
+        if not found:
+            raise ValueError(f'nnodes must be a number, or a range such as "2:4", not {nnodes!r}')
+        bounds: tuple[object, object] = (found[1], found[2] or found[1])
+    else:
+        bounds = (nnodes, nnodes)
+    least, most = (whole_number("nnodes", bound, most=MAX_PODS) for bound in bounds)
+    if least > most:
+        raise ValueError(f'nnodes is "min:max", but {nnodes!r} has the larger number first')
+    extra = whole_number("spares", spares, least=0, most=MAX_PODS - most)
+    return {
+        "layout": "single" if most + extra == 1 else "pytorch",
+        "min_pods": least,
+        "max_pods": most,
+        "spares": extra,
+    }
+
+
+def ranks_per_pod(name: str, value: object) -> int | Literal["auto"]:
+    if value in ("auto", "gpu"):
+        return "auto"
+    if isinstance(value, str) and not value.strip().isdecimal():
+        raise ValueError(f'{name} must be a number, or "auto" for one rank on each GPU, not {value!r}')
+    return whole_number(name, value, most=MAX_RANKS_PER_POD)
+
+
+class DefaultText(str):
+    """As `Default`, for text."""
+
+
+DEFAULT_START_METHOD = DefaultText("forkserver")
+
+
+def start_method(value: object) -> StartMethod | None:
+    if isinstance(value, DefaultText):
+        return None
+    if value not in ("forkserver", "fork", "spawn"):
+        raise ValueError(f'start_method must be "forkserver", "fork" (the same here) or "spawn", not {value!r}')
+    return "spawn" if value == "spawn" else "forkserver"
+
+
+def with_limit(request: JobRequest, name: str, value: Any, source: str) -> JobRequest:
+    """Honours an inherited field, `source`, as one of the `Timeouts`."""
+    seconds = to_seconds(source, value)
+    if request.timeouts.explicit().get(name, seconds) != seconds:
+        raise ValueError(f"{source} and Timeouts({name}=...) set the same limit, and disagree. Keep one of them")
+    return dataclasses.replace(request, timeouts=dataclasses.replace(request.timeouts, **{name: seconds}))
+
+
+def _check_names(checks: object) -> tuple[str, ...]:
+    if not isinstance(checks, list | tuple) or not all(map(callable, checks)):
+        raise ValueError(f"health_checks must be a list of functions, not {checks!r}")
+    names: list[str] = []
+    for check in checks:
+        name = getattr(getattr(check, "func", check), "__name__", type(check).__name__).strip("<>")
+        try:
+            inspect.signature(check).bind()
+        except TypeError:
+            raise ValueError(f"The health check {name} needs arguments. Bind them with functools.partial") from None
+        except ValueError:
+            pass  # Some built-in functions have no signature to look at.
+        names.append(f"{name}-{len(names) + 1}" if name in names else name)
+    return tuple(names)
+
+
+def _skipped(names: object) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"skip_checks must be a list of names, not {names!r}")
+    return tuple(sorted(names))

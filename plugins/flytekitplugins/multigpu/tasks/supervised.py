@@ -1,0 +1,100 @@
+"""The task class behind every config: it puts the agent in front of the task's command."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask
+from flytekit.configuration import SerializationSettings
+from flytekit.models.literals import LiteralMap
+from flytekit.models.task import Container
+
+from ..rank.messages import IN_RANK_VARIABLE
+from ..settings.job import VERDICT_TIME
+from ..settings.timeouts import Limits
+from . import kubeflow, local
+from .command import SupervisedContainer, arrange
+from .options import Supervision
+
+_TASK_TYPES = {"single": "python-task", "pytorch": "pytorch", "mpi": "mpi"}
+_KUBERNETES_GRACE_PERIOD = 30
+
+
+class SupervisedTask(PythonFunctionTask[Any]):
+    pod_template: PodTemplate | None
+    shared_memory: bool | str | None
+
+    def __init__(self, task_config: Supervision, task_function: Callable[..., Any], **kwargs: Any) -> None:
+        self.job = task_config.request()
+        if kwargs.get("execution_mode", self.ExecutionBehavior.DEFAULT) != self.ExecutionBehavior.DEFAULT:
+            raise ValueError(
+                f"{type(task_config).__name__} cannot be the config of a @dynamic, which only builds a workflow. "
+                "Give it to a @task that the @dynamic calls"
+            )
+        super().__init__(
+            task_config,
+            task_function,
+            task_type=_TASK_TYPES[self.job.layout],
+            task_type_version=0 if self.job.layout == "single" else 1,
+            **kwargs,
+        )
+        if getattr(task_config, "increase_shared_mem", False) and not self.shared_memory:
+            self.shared_memory = None if _mounts_shared_memory(self.pod_template) else True
+        self.pod_template = _with_grace_period(self.pod_template, Limits().overridden_by(self.job.timeouts).shutdown)
+
+    def launcher_command(self) -> list[str]:
+        return ["horovodrun", "--gloo"] if self.job.launcher == "horovod" else []
+
+    def get_command(self, settings: SerializationSettings) -> list[str]:
+        plain = super().get_command(settings)
+        if "flytekit.core.legacy_map_task.MapTaskResolver" in plain:
+            raise ValueError(
+                f"{self.name} cannot run in the legacy map task, whose items share one output prefix. "
+                "Use `from flytekit import map_task`"
+            )
+        return arrange(plain, self.job.agent_command(), self.launcher_command())
+
+    def _get_container(self, settings: SerializationSettings) -> Container:
+        # The operator turns an MPIJob's workers into `sleep` unless their container has a `command`.
+        as_command = self.job.layout == "mpi"
+        plain = super()._get_container(settings)
+        return SupervisedContainer(plain, self.job.agent_command(), self.launcher_command(), as_command=as_command)
+
+    def get_custom(self, settings: SerializationSettings) -> dict[str, Any] | None:
+        if self.job.layout == "single":
+            return None
+        return kubeflow.pytorch_job(self.job, self.task_config.run_policy)
+
+    def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
+        if IN_RANK_VARIABLE in os.environ:
+            return super().dispatch_execute(ctx, input_literal_map)
+        return local.run(self, self.job, self.launcher_command(), ctx, input_literal_map)
+
+    def execute(self, **kwargs: Any) -> Any:
+        """Outside a rank this is reached only by a local `map_task`, which passes Python values."""
+        if IN_RANK_VARIABLE in os.environ:
+            return super().execute(**kwargs)
+        ctx = FlyteContextManager.current_context()
+        return local.to_values(self, ctx, self.dispatch_execute(ctx, local.to_literals(self, ctx, kwargs)))
+
+
+def _mounts_shared_memory(template: PodTemplate | None) -> bool:
+    if template is None or template.pod_spec is None:
+        return False
+    primary = [c for c in template.pod_spec.containers or [] if c.name == template.primary_container_name]
+    return any(mount.mount_path.rstrip("/") == "/dev/shm" for c in primary for mount in c.volume_mounts or [])
+
+
+def _with_grace_period(template: PodTemplate | None, shutdown: float) -> PodTemplate | None:
+    """A period that the user chose stays. A template is added only where Kubernetes' default is too short."""
+    needed = math.ceil(shutdown + VERDICT_TIME)
+    if needed <= _KUBERNETES_GRACE_PERIOD:
+        return template
+    template = copy.deepcopy(template) or PodTemplate()
+    if template.pod_spec is not None and template.pod_spec.termination_grace_period_seconds is None:
+        template.pod_spec.termination_grace_period_seconds = needed
+    return template

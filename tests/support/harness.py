@@ -1,0 +1,170 @@
+"""Runs a function that a test defines as a real, fast-registered task on the dev-cluster.
+
+The function's source becomes a module of its own, with the test file's imports. So it may use those, but no other
+name from around it: give it values as inputs.
+"""
+
+import ast
+import importlib
+import inspect
+import os
+import shutil
+import sys
+import tarfile
+import textwrap
+import uuid
+from collections import OrderedDict
+from pathlib import Path
+
+import cloudpickle
+import pytest
+from flytekit import FlyteContextManager
+from flytekit.configuration import FastSerializationSettings, Image, ImageConfig, SerializationSettings
+from flytekit.core.type_engine import TypeEngine
+from flytekit.models.literals import LiteralMap
+from flytekit.tools.translator import get_serializable
+
+from devcluster import Cluster
+from devcluster.waiting import wait_until
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
+_TEST_ONLY_IMPORTS = ("pytest", "harness", "devcluster", "hypothesis")
+
+
+def settings(bundle_uri=None, destination="."):
+    image = Image(name="default", fqn="example/image", tag="1")
+    return SerializationSettings(
+        image_config=ImageConfig(default_image=image, images=[image]),
+        project="flytesnacks",
+        domain="development",
+        version="1",
+        fast_serialization_settings=bundle_uri and FastSerializationSettings(True, destination, bundle_uri),
+    )
+
+
+def serialize(entity, bundle_uri=None, destination="."):
+    return get_serializable(OrderedDict(), settings(bundle_uri, destination), entity).template.to_flyte_idl()
+
+
+def _imports_of(function):
+    statements = ast.parse(Path(function.__code__.co_filename).read_text()).body
+    imports = [ast.unparse(node) for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+    return "\n".join(line for line in imports if not line.split()[1].startswith(_TEST_ONLY_IMPORTS))
+
+
+class Job:
+    """One execution. `run` is the dev-cluster's handle on it."""
+
+    def __init__(self, cluster, task, run, bundle_uri):
+        self.cluster, self.task, self.run, self.bundle_uri = cluster, task, run, bundle_uri
+        self.pod, self.logs = run.pod, run.logs
+
+    def wait_for_log(self, text, count=1, timeout=120):
+        """Until the pods together have logged `text` that many times."""
+
+        def seen():
+            over = self.run.outcome is not None
+            if (found := self.logs().count(text) >= count) or not over:
+                return found or None
+            raise AssertionError(f"The job ended without logging {text!r}: {self.run.outcome.error}\n{self.logs()}")
+
+        wait_until(seen, timeout, lambda: f"no pod has logged {text!r}.\n{self.logs()}")
+
+    def outcome(self, timeout=180):
+        outcome = self.run.wait(timeout)
+        print(self.logs())
+        return outcome
+
+    def result(self):
+        """The task's value. Fails the test unless the task succeeded."""
+        outcome = self.outcome()
+        assert outcome.succeeded, outcome.error.message
+        assert self.files() == {"outputs.pb"} or "futures.pb" in self.files(0)
+        types = self.task.python_interface.outputs
+        context = FlyteContextManager.current_context()
+        values = TypeEngine.literal_map_to_kwargs(
+            context, LiteralMap.from_flyte_idl(outcome.outputs), types or None, {}
+        )
+        return next(iter(values.values())) if len(values) == 1 else values
+
+    def error(self):
+        """The task's error. Fails the test unless the task failed, with one error and no outputs."""
+        outcome = self.outcome()
+        assert not outcome.succeeded
+        print(outcome.error.code, outcome.error.message)
+        assert self.files() == {"error.pb"}
+        return outcome.error
+
+    def files(self, attempt=-1):
+        """Those of an attempt's files from which Flyte reads its result."""
+        prefix = self.run.execution.attempts[attempt].output_prefix
+        names = {uri.rpartition("/")[2] for uri in self.cluster.list(prefix)}
+        return {name for name in names if name in ("outputs.pb", "futures.pb") or name.startswith("error")}
+
+    def pods(self):
+        return [pod for attempt in self.run.execution.attempts for pod in attempt.all_pods]
+
+    def assert_nothing_left(self):
+        """The agents did their own cleaning up, and did not leave it to the container runtime."""
+        assert [pod.orphans for pod in self.pods() if pod.orphans] == []
+        assert [pod.processes() for pod in self.pods() if pod.processes()] == []
+
+
+class Jobs:
+    def __init__(self, directory):
+        self._directory = directory
+        self._cluster = None
+        self.cluster_options = {"system_retries": 0}
+        """Change these before the first job. Without system retries, a test sees the first attempt's error."""
+        self.shared = directory / "shared"
+        """What `toolkit.shared` points into."""
+        self.shared.mkdir()
+        self.shared.chmod(0o777)
+
+    @property
+    def cluster(self):
+        self._cluster = self._cluster or Cluster(self._directory / "cluster", **self.cluster_options)
+        return self._cluster
+
+    def close(self):
+        if self._cluster:
+            self._cluster.close()
+
+    def define(self, function, config, *, helpers=(), preamble="", files=None, decorator="task", **task_options):
+        """The task, and the directory of its code. `helpers` are further functions and classes for its module."""
+        name = f"job_{uuid.uuid4().hex[:8]}"
+        code = self._directory / name
+        code.mkdir()
+        shutil.copy(Path(__file__).with_name("toolkit.py"), code)
+        for path, text in (files or {}).items():
+            (code / path).parent.mkdir(parents=True, exist_ok=True)
+            (code / path).write_text(text)
+        options = cloudpickle.dumps({"task_config": config, **task_options})
+        sources = [textwrap.dedent(inspect.getsource(part)) for part in (*helpers, function)]
+        sources[-1] = f"@flytekit.{decorator}(**pickle.loads({options!r}))\n{sources[-1]}"
+        (code / f"{name}.py").write_text(
+            "\n".join(["import pickle, flytekit", _imports_of(function), preamble, *sources])
+        )
+        sys.path.insert(0, str(code))
+        try:
+            return getattr(importlib.import_module(name), function.__name__), code
+        finally:
+            sys.path.remove(str(code))
+
+    def upload(self, code):
+        archive = code.with_name(f"fast{uuid.uuid4().hex}.tar.gz")
+        with tarfile.open(archive, "w:gz") as tar:
+            for path in sorted(code.iterdir()):
+                tar.add(path, path.name)
+        return self.cluster.upload(archive)
+
+    def launch(self, task, bundle_uri, inputs=None, *, env=None, plans=None, destination="."):
+        context = FlyteContextManager.current_context()
+        literals = TypeEngine.dict_to_literal_map(context, inputs or {}, task.python_interface.inputs).to_flyte_idl()
+        env = {"TEST_SHARED": str(self.shared), **(env or {})}
+        run = self.cluster.start(serialize(task, bundle_uri, destination), literals, env=env, plans=plans)
+        return Job(self.cluster, task, run, bundle_uri)
+
+    def start(self, function, config, inputs=None, *, env=None, plans=None, destination=".", **definition):
+        task, code = self.define(function, config, **definition)
+        return self.launch(task, self.upload(code), inputs, env=env, plans=plans, destination=destination)
