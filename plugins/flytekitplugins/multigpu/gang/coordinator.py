@@ -50,6 +50,10 @@ class Coordinator:
     def has_concluded(self) -> bool:
         return self._verdict is not None
 
+    @property
+    def _has_begun(self) -> bool:
+        return self._round is not None or self._budget.used > 0
+
     def joined(self, now: float, hello: m.Hello) -> list[Action]:
         """For a pod that `roster.refusal` lets in."""
         if hello.index in self.roster.members:
@@ -125,6 +129,9 @@ class Coordinator:
         member.ready = ready
         if self._forming:
             self._forming.pod_became_ready(now)
+        if self._has_begun:
+            news = "is back" if member.index in self.roster.departed else "has come"
+            self._actions.append(Log(f"{member.label} {news}, and is ready for the next round."))
         if member.index in self.roster.indexes:
             self._code = self._code or (member.name, ready.digest)
             if ready.digest != self._code[1]:
@@ -133,8 +140,7 @@ class Coordinator:
     def _leave_out(self, now: float, member: Member, failure: Failure, *, fatal: bool) -> None:
         """A fatal fault ends a job that has not begun. Later, healthy work goes on without the pod if it can."""
         member.unfit = member.unfit or failure
-        has_begun = self._round is not None or self._budget.used > 0
-        if member.index not in self.roster.indexes or (fatal and not has_begun):
+        if member.index not in self.roster.indexes or (fatal and not self._has_begun):
             self._conclude(now, failure)
         elif self._settings.job.pods > 1:
             self._actions.append(Log(f"Leaving out {member.label}: {failure.summary}", warning=True))
@@ -152,8 +158,7 @@ class Coordinator:
             self._conclude(now, (round.diagnosis() if round else None) or failure)
 
     def _remove(self, now: float, member: Member, how: str) -> None:
-        del self.roster.members[member.index]
-        self.roster.last_steps[member.index] = f"it was there, but {how}"
+        self.roster.remove(member, how)
         round = self._round
         if round and member.index in {*round.seats, round.opener}:
             round.stopping.discard(member.index)
@@ -271,8 +276,7 @@ class Coordinator:
             if not (round and round.manner and member.index in round.seats):
                 self._actions.append(Send(member.index, m.Dismiss("it got SIGTERM")))
                 self._actions.append(Disconnect(member.index))
-                del self.roster.members[member.index]
-                self.roster.last_steps[member.index] = "it was there, but got SIGTERM"
+                self.roster.remove(member, "it got SIGTERM")
 
     def _conclude(self, now: float, failure: Failure | None, outputs: m.HeldOutputs | None = None) -> None:
         if self._verdict is not None:

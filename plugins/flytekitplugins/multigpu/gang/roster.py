@@ -52,6 +52,7 @@ class Roster:
         self.members: dict[int, Member] = {}
         self.last_steps: dict[int, str] = {}
         """What is known of pods that are not connected."""
+        self.departed: set[int] = set()
         self._superseded: set[str] = set()
         self._incarnations: dict[int, str] = {}
 
@@ -75,6 +76,11 @@ class Roster:
         self._incarnations[hello.index] = hello.incarnation
         self.members[hello.index] = Member(hello, now)
         return self.members[hello.index]
+
+    def remove(self, member: Member, how: str) -> None:
+        del self.members[member.index]
+        self.departed.add(member.index)
+        self.last_steps[member.index] = f"it was there, but {how}"
 
     def hosts(self) -> list[Member]:
         """The connected pods that are meant to host ranks, by index."""

@@ -61,6 +61,7 @@ class Lead:
         self._server = await asyncio.start_server(
             self._on_connection, sock=listener, limit=wire.MAX_MESSAGE_BYTES, backlog=4096
         )
+        log.info(f"Listening for the other pods on port {port}.")
         self._pod.background(self._renew(record))
         return True
 

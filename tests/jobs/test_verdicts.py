@@ -1,0 +1,217 @@
+"""However a rank ends, the task ends with one verdict, and it is the first cause."""
+
+import atexit
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.exceptions.user import FlyteRecoverableException
+
+from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
+from toolkit import Gang, count_run, own_rank, shared, wait_for
+
+
+def assert_headline(error, *parts):
+    headline = "\n".join(error.message.splitlines()[:3])
+    assert [part for part in parts if part not in headline] == []
+
+
+def test_a_raising_rank_ends_the_job_whatever_the_others_do(jobs, config):
+    def train() -> float:
+        gang = Gang()
+        subprocess.Popen(["sleep", "600"], start_new_session=True, env={})
+        subprocess.run("sleep 600 &", shell=True, start_new_session=True)
+        if gang.rank == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        gang.sum()
+        if gang.rank == 3:
+            atexit.register(time.sleep, 600)
+            raise ValueError("batch 7 is <b>empty</b>")
+        if gang.rank == 0:
+            ctypes.PyDLL(None).sleep(600)
+        if gang.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return gang.sum()
+
+    job = jobs.start(train, config(nnodes=2, nproc_per_node=2))
+    error = job.error()
+    assert (error.code, error.recoverable, error.origin) == ("USER:RuntimeError", False, "user")
+    assert_headline(error, "rank 3 on pod", "worker-1 raised ValueError: batch 7 is <b>empty</b>", "raise ValueError(")
+    assert_headline(error, "What to do:")
+    assert "Restarting" not in job.logs()
+    job.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    ("config", "cluster_options"),
+    [(SafeHorovod, {"storage": "s3"}), (ElasticTorch, {"error_aggregation": True})],
+    ids=["horovod-s3", "torch-aggregated"],
+)
+def test_bystanders_that_fail_first_and_by_their_own_clock_are_not_blamed(jobs, config, cluster_options):
+    def train() -> float:
+        gang = Gang()
+        gang.sum()
+        if gang.rank == 3:
+            try:
+                raise KeyError("the real cause")
+            finally:
+                gang.leave()
+                wait_for("a bystander has failed")
+                time.sleep(0.5)
+        real_time = time.time
+        time.time = lambda: real_time() - 3600
+        try:
+            return gang.sum()
+        except Exception as error:
+            shared("a bystander has failed").touch()
+            raise OSError("wrapped by the user") from error
+
+    jobs.cluster_options.update(cluster_options)
+    error = jobs.start(train, config(nnodes=2, nproc_per_node=2)).error()
+    assert_headline(error, "rank 3 on pod", "KeyError: 'the real cause'")
+
+
+def end(how: str) -> int:
+    gang = Gang()
+    gang.sum()
+    if gang.rank == 0:
+        atexit.register(shared("rank 0 has returned").touch)
+        return 1
+    wait_for("rank 0 has returned")
+    if how == "sys.exit":
+        sys.exit(0)
+    if how == "os._exit":
+        os._exit(0)
+    if how == "segfault":
+        ctypes.string_at(0)
+    if how == "base exception":
+        raise BaseException("not an Exception")
+    if how == "interrupt":
+        raise KeyboardInterrupt
+    if how == "huge":
+        raise ValueError("x" * 5_000_000 + "\udcff")
+    if how == "handled sigterm":
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.kill(os.getpid(), signal.SIGTERM)
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("how", "code", "words"),
+    [
+        ("sys.exit", "RankCrashed", ["called sys.exit(0)", "in end: sys.exit(0)"]),
+        ("os._exit", "RankCrashed", ["exited with status 0"]),
+        ("segfault", "RankCrashed", ["SIGSEGV", "in end: ctypes.string_at(0)"]),
+        ("handled sigterm", "RankCrashed", ["was sent SIGTERM"]),
+        ("base exception", "USER:RuntimeError", ["BaseException: not an Exception"]),
+        ("interrupt", "USER:RuntimeError", ["KeyboardInterrupt"]),
+        ("huge", "USER:RuntimeError", ["ValueError: xxx"]),
+    ],
+)
+def test_a_late_bad_ending_is_no_success_though_rank_0_has_returned(jobs, how, code, words):
+    error = jobs.start(end, ElasticTorch(nproc_per_node=2, max_restarts=0), {"how": how}).error()
+    assert (error.code, error.recoverable) == (code, code == "RankCrashed")
+    assert_headline(error, "rank 1 on pod", *words)
+    assert len(error.message) < 60_000
+
+
+def test_a_rank_that_returns_early_is_named(jobs, config):
+    def train() -> float:
+        gang = Gang()
+        gang.sum()
+        return 0.0 if gang.rank == 1 else gang.sum()
+
+    job = jobs.start(train, config(nproc_per_node=2))
+    error = job.error()
+    assert error.message.startswith("rank 1 on pod")
+    assert_headline(error, "returned from the task while other ranks still needed it")
+    assert "Restarting" not in job.logs()
+
+
+def test_finished_ranks_cannot_hold_the_job_up_or_fail_it(jobs):
+    def train() -> int:
+        rank = own_rank()
+        if rank == 0:
+            threading.Thread(target=time.sleep, args=[600]).start()
+        if rank == 1:
+            atexit.register(os._exit, 3)
+        if rank == 2:
+            raise IgnoreOutputs("as in Flyte's own Horovod example")
+        return "only rank 0's value is converted" if rank else 7
+
+    job = jobs.start(train, ElasticTorch(nproc_per_node=4, timeouts=Timeouts(shutdown=2)))
+    assert job.result() == 7
+    assert "Killing rank 0" in job.logs()
+    job.assert_nothing_left()
+
+
+def test_a_module_that_cannot_be_imported(jobs):
+    def train() -> None:
+        pass
+
+    preamble = "import os\nif os.environ.get('RANK') == '1':\n    import not_in_this_image"
+    error = jobs.start(train, ElasticTorch(nproc_per_node=2), preamble=preamble).error()
+    assert (error.code, error.recoverable) == ("USER:RuntimeError", False)
+    assert_headline(error, "rank 1", "ModuleNotFoundError", "in <module>: import not_in_this_image")
+
+
+def test_an_output_of_the_wrong_type_is_a_system_error_as_in_a_plain_task(jobs):
+    def train() -> int:
+        return "seven"
+
+    error = jobs.start(train, ElasticTorch(nproc_per_node=2)).error()
+    assert (error.code, error.recoverable, error.origin) == ("SYSTEM", False, "system")
+    assert_headline(error, "rank 0", "Failed to convert outputs")
+
+
+def test_a_recoverable_error_restarts_in_place_and_then_costs_a_retry(jobs):
+    def train() -> int:
+        run = count_run()
+        Gang().sum()
+        if own_rank() == 1 and run < 3:
+            raise FlyteRecoverableException("the data server is busy")
+        return run
+
+    job = jobs.start(train, ElasticTorch(nproc_per_node=2), retries=1)
+    assert job.result() == 3
+    first, _ = job.outcome().attempts
+    assert (first.error.code, first.error.recoverable, first.error.origin) == ("USER:Recoverable", True, "user")
+    assert "the same failure came twice" in first.error.message
+    assert job.files(0) == {"error.pb"}
+
+
+def test_without_horovod_one_line_names_the_install_command(jobs):
+    def train() -> None:
+        pass
+
+    (jobs.shared / "sitecustomize.py").write_text("import sys; sys.modules['horovod'] = None")
+    error = jobs.start(train, SafeHorovod(nnodes=2), env={"PYTHONPATH": str(jobs.shared)}).error()
+    (line,) = error.message.splitlines()
+    assert "flyte-multigpu install-horovod" in line
+    assert not error.recoverable
+
+
+def test_a_bad_platform_variable_fails_the_task_and_a_misspelt_one_warns(jobs):
+    variables = {
+        "FLYTE_MULTIGPU_TIMEOUT_HANG": "soon",
+        "FLYTE_MULTIGPU_MAX_RESTART": "1",
+        "FLYTE_FAIL_ON_ERROR": "true",
+    }
+    job = jobs.start(end, ElasticTorch(), {"how": ""}, env=variables)
+    job.outcome()
+    assert "FLYTE_MULTIGPU_TIMEOUT_HANG: 'soon' is not a duration" in job.logs()
+    assert "Did you mean FLYTE_MULTIGPU_MAX_RESTARTS?" in job.logs()
+    assert (job.files(), job.pod().exit_codes) == ({"error.pb"}, [1])
+
+
+def test_with_the_backend_plugin_off_the_task_fails_at_once(jobs):
+    jobs.cluster_options["plugins"] = ()
+    error = jobs.start(end, SafeHorovod(nnodes=2), {"how": ""}).error()
+    assert (error.code, error.recoverable) == ("SetupError", False)
+    assert_headline(error, "`pytorch` backend plugin", "enabled-plugins")
