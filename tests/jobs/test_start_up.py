@@ -132,23 +132,22 @@ def test_a_bad_archive_is_not_retried(jobs):
     assert (error.code, error.recoverable, error.origin) == ("BundleError", False, "system")
 
 
-@pytest.mark.parametrize("module", ["helpers", "statsd"], ids=["forked", "a name that the fork server has loaded"])
+@pytest.mark.parametrize("module", ["helpers", "tqdm"], ids=["forked", "a name that the fork server has loaded"])
 def test_the_bundles_modules_win_over_older_copies(jobs, module):
     def versions(module: str) -> str:
         return Gang().gather_json(__import__(module).VERSION)
 
     (jobs.shared / "helpers.py").write_text("VERSION = 'old'")
-    stand_in = "VERSION = 'new'\nclass StatsClient:\n    def __init__(self, *_): pass\n"
     job = jobs.start(
         versions,
         ElasticTorch(nproc_per_node=2),
         {"module": module},
-        files={f"{module}.py": stand_in},
+        files={f"{module}.py": "VERSION = 'new'"},
         env={"PYTHONPATH": str(jobs.shared)},
         destination="~/not/yet/there",
     )
     assert json.loads(job.result()) == ["new", "new"]
-    assert ("start afresh" in job.logs()) == (module == "statsd")
+    assert ("start afresh" in job.logs()) == (module == "tqdm")
 
 
 def test_junk_and_strangers_on_the_control_port_do_no_harm(jobs):

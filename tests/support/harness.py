@@ -130,7 +130,9 @@ class Jobs:
         if self._cluster:
             self._cluster.close()
 
-    def define(self, function, config, *, helpers=(), preamble="", files=None, decorator="task", **task_options):
+    def define(
+        self, function, config, *, helpers=(), preamble="", files=None, decorator="task", returns=None, **task_options
+    ):
         """The task, and the directory of its code. `helpers` are further functions and classes for its module."""
         name = f"job_{uuid.uuid4().hex[:8]}"
         code = self._directory / name
@@ -141,10 +143,11 @@ class Jobs:
             (code / path).write_text(text)
         options = cloudpickle.dumps({"task_config": config, **task_options})
         sources = [textwrap.dedent(inspect.getsource(part)) for part in (*helpers, function)]
+        if returns:  # A type that only the preamble defines.
+            sources[-1] = sources[-1].replace("):\n", f") -> {returns}:\n", 1)
+        sources.insert(-1, preamble)
         sources[-1] = f"@flytekit.{decorator}(**pickle.loads({options!r}))\n{sources[-1]}"
-        (code / f"{name}.py").write_text(
-            "\n".join(["import pickle, flytekit", _imports_of(function), preamble, *sources])
-        )
+        (code / f"{name}.py").write_text("\n".join(["import pickle, flytekit", _imports_of(function), *sources]))
         sys.path.insert(0, str(code))
         try:
             return getattr(importlib.import_module(name), function.__name__), code

@@ -1,4 +1,4 @@
-"""The edits that make Horovod's source compile today, and compile sooner."""
+"""The edits that make Horovod's source compile today, use the right interface, and compile sooner."""
 
 from __future__ import annotations
 
@@ -54,6 +54,12 @@ def edits_for(target: Target) -> list[Edit]:
             "import sysconfig; print(sysconfig.get_path('include'))",
         ),
         Edit("setup.py", "setup_requires=require_list if is_build_action() else [],", ""),
+        # Process sets, the global one too, ignore HOROVOD_GLOO_IFACE and use whatever the host name resolves to.
+        Edit(
+            "horovod/common/gloo/gloo_context.cc",
+            "device_attr.iface = gloo_iface_;\n  device_attr.ai_family",
+            "device_attr.iface = global_context.gloo_iface_;\n  device_attr.ai_family",
+        ),
         # The rest only saves time: no debug data, no unused libraries, no headers of torch's C++ front end.
         Edit("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
         Edit("setup.py", "make_args.append('VERBOSE=1')", "pass"),

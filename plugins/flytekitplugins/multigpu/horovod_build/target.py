@@ -20,7 +20,7 @@ from .errors import HorovodBuildError
 
 HOROVOD_VERSION = "0.28.1"
 # Raise this with any change to the patches or the build's settings: it retires cached wheels.
-RECIPE = 1
+RECIPE = 2
 
 _BUILD_VARIABLES = ("CC", "CXX", "CXXFLAGS", "LDFLAGS", "HOROVOD_BUILD_CUDA_CC_LIST")
 _VECTOR_EXTENSIONS = ("f16c", "avx", "fma")

@@ -19,7 +19,7 @@ from ..gang.messages import Verdict
 from ..gang.roster import lead_index
 from ..settings import platform
 from ..settings.job import VERDICT_TIME, JobRequest
-from . import ending
+from . import ending, init
 from .context import Pod
 from .follower import Follower
 from .host import Host
@@ -50,6 +50,7 @@ def run(
     folded_index: int | None = None,
 ) -> int:
     """Returns the container's exit code."""
+    init.leave_strangers_behind()
     with agent_log():
         return asyncio.run(_run(job, invocation, launcher, services, folded_index))
 
@@ -141,8 +142,9 @@ def _handle_signals(pod: Pod, host: Host) -> None:
         loop.remove_reader(0)
         leave()
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in init.STOP_SIGNALS:
         loop.add_signal_handler(number, leave)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, init.STOP_SIGNALS)
     if pod.identity.folded:
         loop.add_reader(0, caller_is_gone)
 

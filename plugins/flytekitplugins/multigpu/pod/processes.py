@@ -6,15 +6,12 @@ import asyncio
 import collections
 import contextlib
 import os
-import secrets
 import signal
 from collections.abc import Mapping, Sequence
 
 import psutil
 
 from .. import child
-
-OWNER_VARIABLE = "_FLYTE_MULTIGPU_OWNER"
 
 
 class Process:
@@ -40,15 +37,12 @@ class Process:
 
 
 class ProcessTree:
-    """Orphans come to the agent, as PID 1 or as a subreaper, so nothing that a rank starts can get away."""
+    """Orphans come to the agent, as their subreaper, so nothing that a rank starts can get away."""
 
     def __init__(self) -> None:
         self.adopts_orphans = child.prctl(child.PR_SET_CHILD_SUBREAPER, 1)
-        self.marker = {OWNER_VARIABLE: secrets.token_hex(8)}
         self._running: dict[int, Process] = {}
         self._unclaimed: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
-        self._sessions: set[int] = set()
-        self._has_strangers = os.getpid() == 1 or bool(psutil.Process().children())
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def spawn(
@@ -58,7 +52,7 @@ class ProcessTree:
         pid = os.posix_spawnp(
             command[0],
             list(command),
-            {**environment, **self.marker},
+            environment,
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 *((os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds, start=1)),
@@ -88,10 +82,8 @@ class ProcessTree:
             await asyncio.sleep(delay)
             self._reap()
             delay = min(2 * delay, 0.25)
-        self._sessions &= set(self._running)
 
     def _track(self, pid: int, lasting: bool) -> Process:
-        self._sessions.add(pid)
         self._running[pid] = Process(pid, lasting=lasting)
         return self._running[pid]
 
@@ -108,13 +100,7 @@ class ProcessTree:
         victims = []
         for root in psutil.Process().children():
             known = self._running.get(root.pid)
-            with contextlib.suppress(psutil.Error, ProcessLookupError):
-                if (everything or not known.lasting) if known else self._started_here(root):
+            with contextlib.suppress(psutil.Error):
+                if everything or not (known and known.lasting):
                     victims += [root, *root.children(recursive=True)]
         return victims
-
-    def _started_here(self, orphan: psutil.Process) -> bool:
-        """PID 1 also inherits what the image's entrypoint and `kubectl exec` leave, and those are not ours to end."""
-        if not self._has_strangers or os.getsid(orphan.pid) in self._sessions:
-            return True
-        return orphan.environ().get(OWNER_VARIABLE) == self.marker[OWNER_VARIABLE]

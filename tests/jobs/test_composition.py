@@ -1,0 +1,90 @@
+"""The task types inside the rest of Flyte: @dynamic, map_task, the cache, and pickled bundles."""
+
+import gzip
+import platform
+from collections import OrderedDict
+
+import cloudpickle
+import flytekit
+import pytest
+from flytekit.core.python_auto_container import PickledEntity, PickledEntityMetadata, default_notebook_task_resolver
+from flytekit.tools.translator import get_serializable
+
+from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Worker
+from harness import needs_root, settings
+from toolkit import Gang, count_run
+
+
+def times_world_size(x: int) -> int:
+    count_run()
+    return int(Gang().sum(x))
+
+
+@needs_root
+def test_children_of_a_dynamic_fetch_the_same_bundle(jobs):
+    def parent() -> int:
+        value = 1
+        for child in globals()["CHILDREN"]:
+            value = child(x=value)
+        return value
+
+    preamble = """
+from flytekitplugins.multigpu import *
+@flytekit.task(task_config=SafeHorovod(nproc_per_node=2))
+def a(x: int) -> int: return times_world_size(x)
+@flytekit.task(task_config=ElasticTorch(nproc_per_node=3))
+def b(x: int) -> int: return times_world_size(x)
+@flytekit.task(task_config=HorovodJob(worker=Worker(replicas=1), slots=2))
+def c(x: int) -> int: return times_world_size(x)
+CHILDREN = [a, b, c]
+"""
+    job = jobs.start(parent, None, decorator="dynamic", helpers=[times_world_size], preamble=preamble)
+    assert job.result() == 2 * 3 * 2
+    assert job.logs().count(f"Code bundle {job.bundle_uri}") == 3
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        SafeHorovod(nproc_per_node=2),
+        ElasticTorch(nnodes=2),
+        pytest.param(HorovodJob(worker=Worker(replicas=1), slots=2), marks=needs_root),
+    ],
+    ids=["python-task", "pytorch", "mpi"],
+)
+def test_map_task_runs_its_items_side_by_side(jobs, config):
+    task, code = jobs.define(times_world_size, config)
+
+    @flytekit.workflow
+    def flow() -> list[int]:
+        return flytekit.map_task(task)(x=[1, 10])
+
+    entities = OrderedDict()
+    workflow = get_serializable(entities, settings(jobs.upload(code)), flow).template.to_flyte_idl()
+    templates = [spec.template.to_flyte_idl() for spec in entities.values() if hasattr(spec, "docs")]
+    tasks = [template for template in templates if hasattr(template, "container")]
+    run = jobs.cluster.start_workflow(workflow, tasks, env={"TEST_SHARED": str(jobs.shared)})
+    outcome = run.wait(240)
+    assert outcome.succeeded, run.logs()
+    assert [item.scalar.primitive.integer for item in outcome.outputs.literals["o0"].collection.literals] == [2, 20]
+
+
+def test_a_cached_task_runs_once(jobs):
+    task, code = jobs.define(times_world_size, SafeHorovod(nproc_per_node=2), cache=True, cache_version="1")
+    bundle = jobs.upload(code)
+    first, second = (jobs.launch(task, bundle, {"x": 4}).outcome() for _ in range(2))
+    assert first.outputs == second.outputs
+    assert second.outputs.literals["o0"].scalar.primitive.integer == 8
+    assert (jobs.shared / "runs-0").read_text() == "."
+
+
+def test_a_pickled_bundle(jobs):
+    namespace = {"__name__": "__main__"}
+    source = "def double(x: int) -> int:\n    import os\n    return x * int(os.environ['WORLD_SIZE'])"
+    exec(source, namespace)
+    task = flytekit.task(task_config=ElasticTorch(nnodes=2))(namespace["double"])
+    task.set_resolver(default_notebook_task_resolver)
+    name = default_notebook_task_resolver.loader_args(settings(), task)[1]
+    pickled = cloudpickle.dumps(PickledEntity(PickledEntityMetadata(platform.python_version()), {name: task}))
+    (jobs.shared / "pkl.gz").write_bytes(gzip.compress(pickled))
+    assert jobs.launch(task, jobs.cluster.upload(jobs.shared / "pkl.gz"), {"x": 21}).result() == 42
