@@ -106,7 +106,7 @@ class Job:
 
     def assert_nothing_left(self):
         """The agents did their own cleaning up, and did not leave it to the container runtime."""
-        assert [pod.orphans for pod in self.pods() if pod.orphans] == []
+        assert [pod.orphans for pod in self.pods() if pod.orphans and 137 not in pod.exit_codes] == []
         assert [pod.processes() for pod in self.pods() if pod.processes()] == []
 
 

@@ -1,7 +1,9 @@
 """Gives a pod's container its files and environment, and starts it."""
 
 import os
+import secrets
 import shutil
+import tempfile
 from pathlib import Path
 
 from devcluster.node.container import Container, Mount, Sandbox
@@ -22,6 +24,12 @@ class Launcher:
         self.root_home = self._layer / "root"
         self.reset_files()
         self.log.touch()
+        # A socket's path holds 107 bytes, and DataLoader workers put theirs in TMPDIR.
+        self._short_tmp = Path(tempfile.gettempdir(), f"pod-{secrets.token_hex(6)}")
+        self._short_tmp.symlink_to(self._tmp)
+
+    def close(self) -> None:
+        self._short_tmp.unlink(missing_ok=True)
 
     def reset_files(self) -> None:
         """A restarted container keeps its volumes and loses every other file."""
@@ -40,7 +48,7 @@ class Launcher:
             "status.podIP": self.address,
         }
         declared = {**spec.env, **{name: fields.get(path, "") for name, path in spec.field_env.items()}}
-        own = {"HOSTNAME": self._name, "HOME": str(self._home), "TMPDIR": str(self._tmp)}
+        own = {"HOSTNAME": self._name, "HOME": str(self._home), "TMPDIR": str(self._short_tmp)}
         env = {**image_environment(), **own, **declared, **self._plan.env}
         argv = [expand_variables(word, declared) for word in (*spec.command, *spec.args)]
         if self._link is None:

@@ -153,6 +153,7 @@ class Pod:
     def close(self) -> None:
         self.delete(at_once=True)
         self.ended.wait()
+        self._launcher.close()
         if self._link:
             self._link.namespace.close()
 
