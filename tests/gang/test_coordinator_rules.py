@@ -1,0 +1,112 @@
+"""The coordinator's rules, one at a time, on a virtual clock."""
+
+from flytekitplugins.multigpu import ElasticTorch, Timeouts
+from flytekitplugins.multigpu.failure import Failure
+from flytekitplugins.multigpu.gang import messages as m
+from simulation import Simulation
+
+CRASH = Failure("RankCrashed", "crashed", restartable=True, rank=1)
+BYSTANDER = Failure("USER:RuntimeError", "connection reset", restartable=True, role="bystander", rank=0)
+
+
+def running(config, pods=None, **options):
+    job = Simulation(config, **options)
+    for index in range(1, job.settings.job.pods) if pods is None else pods:
+        job.arrive(index)
+    job.run_until(lambda: job.starts)
+    return job
+
+
+def test_a_spare_that_is_ready_first_does_not_take_a_late_pods_place():
+    job = Simulation(ElasticTorch(nnodes=2, spares=1))
+    job.arrive(2)
+    job.run_for(20)
+    job.arrive(1)
+    job.run_until(lambda: job.starts)
+    assert job.members(0) == [0, 1]
+
+
+def test_a_spare_takes_it_after_the_last_call():
+    assert running(ElasticTorch(nnodes=2, spares=1), pods=[2]).members(0) == [0, 2]
+
+
+def test_a_bystanders_error_yields_to_a_silent_node():
+    job = running(ElasticTorch(nnodes=2, max_restarts=0))
+    job.pods[1].cut_off = True
+    job.pods[0].say(m.RoundFailed(0, BYSTANDER))
+    assert job.run_to_verdict().failure.code == "NodeLost"
+
+
+def test_a_pod_near_its_memory_limit_is_said_to_have_run_out():
+    job = running(ElasticTorch(nnodes=2, max_restarts=0))
+    job.pods[1].say(m.Heartbeat("running", 97 << 30, 100 << 30))
+    job.crash(1)
+    assert "ran out of memory" in job.run_to_verdict().failure.summary
+
+
+def test_a_stalled_lead_does_not_take_its_own_absence_for_the_others():
+    job = running(ElasticTorch(nnodes=2))
+    job.now += 500
+    job.carry_out(job.coordinator.tick(job.now))
+    job.finish_ranks()
+    assert (job.run_to_verdict().failure, len(job.starts)) == (None, 1)
+
+
+def fail_rounds(job, count, *, checkpoints):
+    for round in range(count):
+        job.run_until(lambda round=round: round in job.starts or job.verdicts)
+        if checkpoints:
+            job.pods[0].say(m.Progressed())
+        job.pods[0].say(m.RoundFailed(round, CRASH))
+    return job.run_to_verdict().failure
+
+
+def test_a_repeated_failure_stops_early_unless_there_was_progress():
+    stuck, advancing = (running(ElasticTorch(nproc_per_node=2, max_restarts=5)) for _ in range(2))
+    assert "no progress" in fail_rounds(stuck, 6, checkpoints=False).text()
+    assert "max_restarts is 5" in fail_rounds(advancing, 6, checkpoints=True).text()
+    assert (len(stuck.starts), len(advancing.starts)) == (2, 6)
+
+
+def test_a_late_pod_with_other_code_is_left_out_and_the_work_goes_on():
+    job = running(ElasticTorch(nnodes="1:2"), pods=[])
+    job.arrive(1, digest="other")
+    job.run_for(5)
+    job.finish_ranks()
+    assert job.run_to_verdict().failure is None
+    assert any("different code" in line for line in job.log)
+
+
+def test_another_protocol_is_an_error_that_names_both_sides():
+    job = Simulation(ElasticTorch(nnodes=2))
+    job.arrive(1, protocol=99)
+    summary = job.run_to_verdict().failure.summary
+    assert all(part in summary for part in ("worker-0", "worker-1", "protocol 99", f"protocol {m.PROTOCOL}"))
+
+
+def test_other_versions_are_a_warning():
+    job = Simulation(ElasticTorch(nnodes=2))
+    job.arrive(1, versions={"torch": "2.4"})
+    job.run_until(lambda: job.starts)
+    assert "Pods have different versions of torch: 2.13 on job-worker-0; 2.4 on job-worker-1" in job.log
+
+
+def test_a_pod_that_was_replaced_is_not_let_back_in():
+    job = running(ElasticTorch(nnodes=2))
+    old = job.pods[1].hello
+    job.arrive(1)
+    assert job.coordinator.roster.refusal(old) == "another pod has taken its place"
+
+
+def test_total_also_bounds_the_wait_for_pods():
+    job = Simulation(ElasticTorch(nnodes=2, timeouts=Timeouts(total=60)))
+    failure = job.run_to_verdict().failure
+    assert (failure.code, "job-worker-1" in failure.text()) == ("TaskTimeout", True)
+
+
+def test_a_pod_whose_ranks_cannot_be_killed_is_replaced():
+    job = running(ElasticTorch(nnodes=2, spares=1))
+    job.pods[1].wedged = True
+    job.pods[0].say(m.RoundFailed(0, CRASH))
+    job.run_until(lambda: 1 in job.starts)
+    assert job.members(1) == [0, 2]
