@@ -57,8 +57,8 @@ def edits_for(target: Target) -> list[Edit]:
         # Process sets, the global one too, ignore HOROVOD_GLOO_IFACE and use whatever the host name resolves to.
         Edit(
             "horovod/common/gloo/gloo_context.cc",
-            "device_attr.iface = gloo_iface_;\n  device_attr.ai_family",
-            "device_attr.iface = global_context.gloo_iface_;\n  device_attr.ai_family",
+            "}\n\n  attr device_attr;\n  device_attr.iface = gloo_iface_;",
+            "}\n\n  attr device_attr;\n  device_attr.iface = global_context.gloo_iface_;",
         ),
         # The rest only saves time: no debug data, no unused libraries, no headers of torch's C++ front end.
         Edit("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
