@@ -79,10 +79,12 @@ def test_a_cached_task_runs_once(jobs):
 
 
 def test_a_pickled_bundle(jobs):
-    namespace = {"__name__": "__main__"}
-    source = "def double(x: int) -> int:\n    import os\n    return x * int(os.environ['WORLD_SIZE'])"
-    exec(source, namespace)
-    task = flytekit.task(task_config=ElasticTorch(nnodes=2))(namespace["double"])
+    @flytekit.task(task_config=ElasticTorch(nnodes=2))
+    def task(x: int) -> int:
+        import os
+
+        return x * int(os.environ["WORLD_SIZE"])
+
     task.set_resolver(default_notebook_task_resolver)
     name = default_notebook_task_resolver.loader_args(settings(), task)[1]
     pickled = cloudpickle.dumps(PickledEntity(PickledEntityMetadata(platform.python_version()), {name: task}))
