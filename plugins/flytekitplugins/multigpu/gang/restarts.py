@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..failure import Failure
 
 _MOST_ROUNDS_LISTED = 5
+_TRAINED_A_WHILE = 100
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class RestartBudget:
 
     def _repeats(self, failure: Failure, collectives: int) -> bool:
         if not self._endings or failure.code in ("NodeLost", "Preempted"):
+            return False
+        # Two kills from outside look alike by chance, and the code may keep checkpoints of its own.
+        if not failure.location and collectives >= _TRAINED_A_WHILE:
             return False
         last = self._endings[-1]
         return _signature(last.failure) == _signature(failure) and collectives <= last.collectives

@@ -1,0 +1,159 @@
+"""This package and its peers, in turns, in one run. NVRx and DLRover take part if their launchers are on PATH.
+
+python benchmarks/peers.py [--runs 5] [--json FILE] [start] [memory] [restart] [steps] [goodput] [agent]
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+import psutil
+from contenders import OPTIONAL_PEERS, Run
+
+CRASH_INTERVAL = 30
+FIGURES = {}
+
+
+def report(measure, unit, samples, targets):
+    """`targets` maps one of ours to its peer and the highest ratio that meets the target."""
+    FIGURES[measure] = samples
+    medians = {name: statistics.median(values) for name, values in samples.items()}
+    for name, values in samples.items():
+        verdict = ""
+        if name in targets:
+            peer, highest = targets[name]
+            ratio = medians[name] / medians[peer]
+            verdict = f"{ratio:.3f} x {peer}; target {highest}: {'met' if ratio <= highest else 'MISSED'}"
+        spread = f"{min(values):.4g} to {max(values):.4g}"
+        click.echo(f"| {measure} | {name} | {medians[name]:.4g} {unit} | {spread} | {verdict} |")
+
+
+def in_turns(runs, names, measure):
+    samples = {name: [] for name in names}
+    for _ in range(runs):
+        for name in names:
+            samples[name].append(measure(name))
+    return samples
+
+
+def part(samples, index):
+    return {name: [value[index] for value in values] for name, values in samples.items()}
+
+
+def start(runs):
+    def measure(name):
+        with Run(name, "start") as run:
+            exited = run.wait_for_exit()
+            return run.wait_for("reduced", 4)["time"] - run.began, exited - run.wait_for("returning", 4)["time"]
+
+    names = ["ElasticTorch", "SafeHorovod", "stock Elastic", "stock Horovod", "torchrun", *OPTIONAL_PEERS]
+    samples = in_turns(runs, names, measure)
+    targets = {"ElasticTorch": ("stock Elastic", 0.5), "SafeHorovod": ("stock Horovod", 0.6)}
+    report("Start, 4 ranks", "s", part(samples, 0), targets)
+    report("Return to exit", "s", part(samples, 1), dict.fromkeys(targets, ("stock Elastic", 0.5)))
+
+
+def memory(runs):
+    def measure(name):
+        with Run(name, "train", ranks=8) as run:
+            started = run.wait_for("reduced", 8)["time"] - run.began
+            run.wait_for("step", 20)
+            return started, sum(process.memory_full_info().pss for process in run.processes()) / 1e6
+
+    samples = in_turns(runs, ["ElasticTorch", "stock Elastic"], measure)
+    report("Start, 8 ranks", "s", part(samples, 0), {"ElasticTorch": ("stock Elastic", 0.3)})
+    report("Memory (PSS), 8 ranks", "MB", part(samples, 1), {"ElasticTorch": ("stock Elastic", 0.5)})
+
+
+def restart(runs):
+    for pods in (1, 2):
+
+        def measure(name, pods=pods):
+            with Run(name, "crash", pods, 4 // pods) as run:
+                return run.wait_for("reduced", 8)["time"] - run.wait_for("killed", 1)["time"]
+
+        names = ["ElasticTorch", "SafeHorovod", "torchrun", *(OPTIONAL_PEERS if pods == 1 else [])]
+        targets = {"ElasticTorch": ("torchrun", 0.25), "SafeHorovod": ("torchrun", 0.5)}
+        report(f"Restart, {pods} x {4 // pods} ranks", "s", in_turns(runs, names, measure), targets)
+
+
+def steps(runs):
+    for ours, bare, batch in (("ElasticTorch", "torchrun", "1024"), ("SafeHorovod", "horovodrun", "512")):
+
+        def measure(name, batch=batch):
+            with Run(name, "steps", ranks=2, BENCH_BATCH=batch) as run:
+                return run.wait_for("steps", 1)["seconds"] * 1000
+
+        report(f"Step time, against {bare}", "ms", in_turns(runs, [ours, bare], measure), {ours: (bare, 1.01)})
+
+
+def goodput(runs):
+    """The share of the time that goes into steps, for code that loses no step in a crash."""
+    names = ["ElasticTorch", "SafeHorovod", "stock Elastic", "torchrun", *OPTIONAL_PEERS]
+    chance = random.Random(0)
+
+    def measure(name):
+        with Run(name, "train") as run:
+            began = run.wait_for("step", 1)["time"]
+            for crash in range(runs):
+                run.wait_for("reduced", 4 * (crash + 1))
+                time.sleep(max(0.0, began + crash * CRASH_INTERVAL + 2 - time.monotonic()))
+                os.kill(chance.choice(run.events("reduced")[-4:])["pid"], signal.SIGKILL)
+            time.sleep(max(0.0, began + runs * CRASH_INTERVAL - time.monotonic()))
+            times = [event["time"] for event in run.events("step")]
+            step = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+            return 100 * len(times) * step / (time.monotonic() - began)
+
+    samples = in_turns(1, names, measure)
+    report(f"Useful time, {runs} crashes {CRASH_INTERVAL} s apart", "%", samples, {})
+
+
+def agent(minutes):
+    def measure(name):
+        with Run(name, "train", ranks=2) as run:
+            run.wait_for("step", 100)
+            process, shares, sizes = psutil.Process(run.pods[0].pid), [], []
+            for _ in range(minutes):
+                before = sum(process.cpu_times()[:2])
+                time.sleep(60)
+                shares.append(100 * (sum(process.cpu_times()[:2]) - before) / 60)
+                sizes.append(process.memory_info().rss / 1e6)
+            return shares, sizes
+
+    names = ["ElasticTorch", "SafeHorovod"]
+    with ThreadPoolExecutor() as pool:
+        samples = dict(zip(names, pool.map(measure, names), strict=True))
+    report(f"Agent's CPU in each of {minutes} minutes", "% of a core", {n: s[0] for n, s in samples.items()}, {})
+    report(f"Agent's memory in each of {minutes} minutes", "MB", {n: s[1] for n, s in samples.items()}, {})
+
+
+MEASURES = {measure.__name__: measure for measure in (start, memory, restart, steps, goodput, agent)}
+
+
+@click.command(help=__doc__)
+@click.option("--runs", type=click.IntRange(min=1), default=5, help="Runs of each contender; for goodput, crashes.")
+@click.option("--minutes", type=click.IntRange(min=1), default=30, help="How long the agent is watched.")
+@click.option("--json", "json_file", type=click.Path(path_type=Path), help="Add every sample to this file.")
+@click.argument("measures", nargs=-1, type=click.Choice(list(MEASURES)))
+def main(runs, minutes, json_file, measures):
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    click.echo(f"{os.cpu_count()} cores\n\n| Measure | Contender | Median | Range | Ratio |\n|---|---|---|---|---|")
+    for name in measures or MEASURES:
+        MEASURES[name](minutes if name == "agent" else runs)
+        if json_file:
+            earlier = {}
+            with contextlib.suppress(FileNotFoundError):
+                earlier = json.loads(json_file.read_text())
+            json_file.write_text(json.dumps({**earlier, **FIGURES}))
+
+
+if __name__ == "__main__":
+    main()
