@@ -171,6 +171,20 @@ class FlytekitRun:
         FileAccessProvider.get_data = get_once
 
 
+def replace_checkpoint(make: Callable[[], Any]) -> None:
+    """Makes the entry point take `current_context().checkpoint` from `make`."""
+    if hasattr(entrypoint, "SyncCheckpoint"):
+        entrypoint.SyncCheckpoint = lambda *args, **kwargs: make()
+    else:
+        print("With this flytekit, `current_context().checkpoint` does not follow restarts in place.", file=sys.stderr)
+
+
+def checkpoint_prefixes() -> tuple[str | None, str | None]:
+    """The running task's and the previous attempt's, in a process that has no agent to tell it."""
+    checkpoint = getattr(FlyteContextManager.current_context().user_space_params, "_checkpoint", None)
+    return getattr(checkpoint, "_checkpoint_dest", None), getattr(checkpoint, "_checkpoint_src", None)
+
+
 def _as_failure(error: Any) -> Failure:
     return Failure(
         error.code,
