@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import checkpoints as checkpoints
     from .settings.timeouts import Timeouts as Timeouts
     from .tasks.elastic_torch import ElasticTorch as ElasticTorch
     from .tasks.horovod_job import HorovodJob as HorovodJob
@@ -32,12 +33,14 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted([*_HOMES, "checkpoints"])
 
     def __getattr__(name: str) -> Any:
+        if name == "checkpoints":
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *__all__})

@@ -1,10 +1,11 @@
-"""Small objects in the blob store. Remote ones go through flytekit, because bare fsspec lacks Flyte's S3 settings."""
+"""Objects in the blob store. Remote ones go through flytekit, because bare fsspec lacks Flyte's S3 settings."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import secrets
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,53 @@ def names(prefix: str) -> list[str]:
         store.invalidate_cache()
         return sorted(name.rstrip("/").rpartition("/")[2] for name in store.ls(prefix, detail=False))
     return []
+
+
+def upload(file: Path, uri: str) -> None:
+    """Not atomic on every store: name the object only once this has returned."""
+    if path := local_path(uri):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, path)
+    else:
+        filesystem(uri).put_file(str(file), uri)
+
+
+def download(uri: str, file: Path) -> None:
+    if path := local_path(uri):
+        shutil.copyfile(path, file)
+    else:
+        filesystem(uri).get_file(uri, str(file))
+
+
+def sizes(prefix: str) -> dict[str, int]:
+    """The size of every object under `prefix`, by its path from there."""
+    if path := local_path(prefix):
+        found = {}
+        for file in (Path(folder, name) for folder, _, files in os.walk(path) for name in files):
+            with contextlib.suppress(FileNotFoundError):
+                found[file.relative_to(path).as_posix()] = file.stat().st_size
+        return found
+    store = filesystem(prefix)
+    store.invalidate_cache()
+    start = store._strip_protocol(prefix).rstrip("/") + "/"
+    listed = store.find(prefix, detail=True).items()
+    return {name.removeprefix(start): info["size"] for name, info in listed if name.startswith(start)}
+
+
+def remove(uri: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if path := local_path(uri):
+            path.unlink()
+        else:
+            filesystem(uri).rm_file(uri)
+
+
+def remove_all(prefix: str) -> None:
+    if path := local_path(prefix):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        for name in sizes(prefix):  # One by one, since fsspec's `rm` reads names as patterns.
+            remove(join(prefix, name))
 
 
 def _draft(path: Path, data: bytes) -> Path:

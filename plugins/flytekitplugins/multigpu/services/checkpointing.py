@@ -1,9 +1,104 @@
-"""Checkpoints, as a pod's agent sees to them."""
+"""Checkpoints and the scratch directory, as a pod's agent sees to them."""
 
 from __future__ import annotations
 
+import asyncio
+import atexit
+import contextlib
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from .. import wire
+from ..checkpoints.attempts import Attempt, grace_note, grace_uri, link_uri
+from ..checkpoints.messages import ATTEMPT_VARIABLE, SCRATCH_VARIABLE, CheckpointPlace, LatestWanted, SaveWanted
+from ..failure import Failed, setup_error
+from ..gang.messages import MPI_LAUNCHER_INDEX, Progressed, RankFinished, Ready, Start, Stop
+from ..pod.context import Pod
+from ..pod.ranks import Rank
 from ..pod.service import Service
+from ..pod.storage import StorageError
+from ..settings.job import VERDICT_TIME
+from .checkpoint_round import CheckpointRound
+
+_PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
+_NOTE_LIMIT = 1.0
 
 
 class Checkpointing(Service):
-    pass
+    """Starts no process and writes nothing until a rank asks, apart from a note in a retry or on SIGTERM."""
+
+    def __init__(self, pod: Pod) -> None:
+        super().__init__(pod)
+        self._attempt = _attempt_of(pod)
+        self._directory = pod.directory
+        self._round: CheckpointRound | None = None
+        self._grace_noted: asyncio.Task[None] | None = None
+        if self._attempt and self._attempt.previous:
+            # At once, since the attempt may end before any rank runs. A rank that uses checkpoints writes it again.
+            pod.background(self._note(link_uri(self._attempt.prefix), self._attempt.previous))
+
+    async def pod_prepared(self, ready: Ready) -> None:
+        parent = os.environ.get(_PLACE_VARIABLE, "").strip()
+        if not parent or self.pod.identity.index == MPI_LAUNCHER_INDEX:
+            return
+        # Other pods may share the volume. A container that starts again finds what it left, and clears it.
+        owner = f"{self.pod.invocation.output_prefix} {self.pod.identity.index}"
+        self._directory = Path(parent, f"flyte-multigpu-{hashlib.sha256(owner.encode()).hexdigest()[:16]}").absolute()
+        await asyncio.to_thread(shutil.rmtree, self._directory, ignore_errors=True)
+        try:
+            self._directory.mkdir(mode=0o700, parents=True)
+        except OSError as error:
+            summary = f"pod {self.pod.identity.name} cannot make its scratch directory: {error}"
+            remedy = f"point {_PLACE_VARIABLE} at a directory that the pod can write to, or unset it."
+            raise Failed(setup_error(summary, remedy, recoverable=True)) from error
+        atexit.register(shutil.rmtree, self._directory, ignore_errors=True)
+
+    def rank_environment(self, start: Start) -> dict[str, str]:
+        place = {ATTEMPT_VARIABLE: wire.encode(CheckpointPlace(self._attempt)).decode()} if self._attempt else {}
+        return {SCRATCH_VARIABLE: str(self._directory / "scratch"), **place}
+
+    def round_started(self, start: Start, ranks: list[Rank]) -> None:
+        if self._attempt:
+            self._round = CheckpointRound(self.pod, self._attempt, self._directory / "checkpoints", start, ranks)
+
+    def from_rank(self, rank: Rank, message: wire.Message) -> None:
+        if isinstance(message, Progressed):
+            self.pod.send(message)
+        elif self._round and isinstance(message, SaveWanted | LatestWanted | RankFinished):
+            self._round.from_rank(rank, message)
+
+    def from_coordinator(self, message: wire.Message) -> None:
+        if isinstance(message, Stop) and message.manner == "preempted" and self._attempt and self._round:
+            note = grace_note(self.pod.settings.limits.shutdown + VERDICT_TIME)
+            uri = grace_uri(self._attempt.prefix, self.pod.identity.index)
+            self._grace_noted = self.pod.background(self._note(uri, note))
+
+    def beat(self) -> None:
+        if self._round:
+            self._round.look_at_waiting_ranks()
+
+    async def round_ended(self, deadline: float) -> None:
+        round, self._round = self._round, None
+        if round:
+            await round.finish(deadline)
+        noted, self._grace_noted = self._grace_noted, None
+        if noted and self._attempt:
+            await asyncio.wait([noted], timeout=_NOTE_LIMIT)
+            cleared = self.pod.background(self._note(grace_uri(self._attempt.prefix, self.pod.identity.index), ""))
+            await asyncio.wait([cleared], timeout=_NOTE_LIMIT)
+
+    async def _note(self, uri: str, text: str) -> None:
+        with contextlib.suppress(StorageError):
+            await self.pod.storage.call("write", uri, text)
+
+
+def _attempt_of(pod: Pod) -> Attempt | None:
+    invocation = pod.invocation
+    prefix = invocation.option("--checkpoint-path")
+    if prefix is None:
+        return None
+    # The number at the end of a map task's output prefix need not be the attempt's.
+    is_mapped = os.path.basename(invocation.task_command[0]) == "pyflyte-map-execute"
+    return Attempt(prefix, invocation.option("--prev-checkpoint"), None if is_mapped else invocation.output_prefix)

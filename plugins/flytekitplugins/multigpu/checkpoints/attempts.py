@@ -1,0 +1,78 @@
+"""Where this attempt's checkpoints go, and how to find those of the attempts before it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .. import blobs
+from .format import VERSION, root_of
+
+_SIGNPOST = f"_multigpu-checkpoints-v{VERSION}"
+
+
+def link_uri(prefix: str) -> str:
+    """The object that holds the prefix of the attempt before."""
+    return blobs.join(root_of(prefix), "previous")
+
+
+def grace_uri(prefix: str, pod: int) -> str:
+    """The object that holds `grace_note` while a pod that got SIGTERM may still save, and nothing afterwards."""
+    return blobs.join(root_of(prefix), "grace", str(pod))
+
+
+def grace_note(seconds: float) -> str:
+    return f"{time.time() + seconds} {seconds}"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    prefix: str
+    """Flyte's `--checkpoint-path`."""
+    previous: str | None = None
+    output_prefix: str | None = None
+    """Given only where it ends in the attempt's number."""
+
+    def announce(self) -> None:
+        if self.previous:
+            blobs.write(link_uri(self.prefix), self.previous.encode())
+        if self.output_prefix:
+            blobs.write(blobs.join(self.output_prefix, _SIGNPOST), self.prefix.encode())
+
+    def wait_for_last_saves(self) -> None:
+        """Flyte starts a retry without waiting for the old pods, whose last checkpoint may be on its way."""
+        began = time.monotonic()
+        folder = blobs.join(root_of(self.previous or ""), "grace")
+        for pod in blobs.names(folder) if self.previous else ():
+            with contextlib.suppress(ValueError):
+                while note := _read_text(blobs.join(folder, pod)):
+                    end, seconds = map(float, note.split())
+                    if not (time.time() < end and time.monotonic() < began + seconds):  # Clocks may disagree.
+                        break
+                    time.sleep(0.2)
+
+    def earlier(self) -> Iterator[str]:
+        """Their prefixes, newest first. Flyte names only the last, which may have saved nothing."""
+        seen = set()
+        for start in self._starting_points():
+            prefix: str | None = start
+            while prefix and prefix not in seen:
+                seen.add(prefix)
+                yield prefix
+                prefix = _read_text(link_uri(prefix))
+
+    def _starting_points(self) -> Iterator[str]:
+        if not self.previous:
+            return
+        yield self.previous
+        # An attempt whose pods never ran has left no link. Output prefixes, unlike these, differ only in a number.
+        parent, _, number = (self.output_prefix or "").rstrip("/").rpartition("/")
+        for earlier in reversed(range(int(number) if number.isdecimal() and len(number) <= 3 else 0)):
+            if prefix := _read_text(blobs.join(parent, str(earlier), _SIGNPOST)):
+                yield prefix
+
+
+def _read_text(uri: str) -> str:
+    return (blobs.read(uri) or b"").decode(errors="replace")
