@@ -49,12 +49,18 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[s
 def snapshot(source: Path, target: Path) -> None:
     """A copy and never a link, as the caller may rewrite the file in place. Raises ValueError if it does so now."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    with _unchanged(source):
+        if not _clone(source, target):
+            shutil.copyfile(source, target)
+
+
+@contextlib.contextmanager
+def _unchanged(source: Path) -> Iterator[None]:
     before = source.stat()
-    if not _clone(source, target):
-        shutil.copyfile(source, target)
+    yield
     after = source.stat()
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise ValueError(f"{source} changed while it was being saved. Finish writing before you call checkpoints.save")
+        raise ValueError(f"{source} changed while it was being saved. Finish writing before you save")
 
 
 def _clone(source: Path, target: Path) -> bool:
@@ -77,8 +83,9 @@ def sha256_of(path: Path) -> str:
 
 
 def upload(source: Path, path: str, folder_uri: str, *, fresh: bool = True) -> File:
-    file = File(path, blobs.join(folder_uri, path), source.stat().st_size, sha256_of(source), fresh)
-    blobs.upload(source, file.uri)
+    with _unchanged(source):
+        file = File(path, blobs.join(folder_uri, path), source.stat().st_size, sha256_of(source), fresh)
+        blobs.upload(source, file.uri)
     return file
 
 

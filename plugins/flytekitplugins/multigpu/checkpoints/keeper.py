@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 # Pods drift apart by as many saves as may be pending. Beyond that, somebody is not saving.
 _INCOMPLETE_BEFORE_WARNING = 4
+_PATIENCE_WITHOUT_OUTAGE = 3.0
 
 
 class Unavailable(Exception):
@@ -32,18 +34,23 @@ def describe(error: BaseException) -> str:
 
 def persistently(operation: Callable[[], T], patience: float) -> T:
     """Rides out an outage of the store. Raises Unavailable, since to start from nothing would lose the progress."""
-    deadline, delay = time.monotonic() + patience, 0.25
+    began, delay = time.monotonic(), 0.25
     while True:
         try:
             return operation()
         except Unavailable:
             raise
         except Exception as error:
-            if time.monotonic() + delay > deadline:
-                raise Unavailable(f"Cannot reach the checkpoints in the blob store: {describe(error)}") from error
-            log.warning(f"Cannot reach the checkpoints in the blob store, and will try again: {describe(error)}")
+            limit = min(patience, _PATIENCE_WITHOUT_OUTAGE) if _will_not_pass(error) else patience
+            if time.monotonic() + delay > began + limit:
+                raise Unavailable(f"Cannot transfer the checkpoint: {describe(error)}") from error
+            log.warning(f"Cannot transfer the checkpoint, and will try again: {describe(error)}")
         time.sleep(delay)
         delay = min(2 * delay, 10)
+
+
+def _will_not_pass(error: Exception) -> bool:
+    return isinstance(error, PermissionError | FileNotFoundError) or getattr(error, "errno", None) == errno.ENOSPC
 
 
 def fetch_pin(pin: Listing, directory: Path, local_copies: Sequence[Path] = ()) -> int:

@@ -101,7 +101,7 @@ class Series:
             return chosen
         self.attempt.wait_for_last_saves()
         for prefix in self.attempt.earlier():
-            with contextlib.suppress(PermissionError):  # Another execution's, which has ended.
+            with contextlib.suppress(OSError):  # A prefix that is read-only is that of an execution that has ended.
                 blobs.write(self.uri("fences", _LATER_ATTEMPT, prefix=prefix), b"")
             if (chosen := self._choose_in(prefix, self.names(prefix=prefix))).files:
                 break

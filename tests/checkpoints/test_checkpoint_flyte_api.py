@@ -1,0 +1,76 @@
+"""Flyte's own API as a rank has it, against stock flytekit's."""
+
+import contextlib
+import io
+from types import SimpleNamespace
+
+import pytest
+from flytekit.core.checkpointer import SyncCheckpoint
+
+from flytekitplugins.multigpu.checkpoints.attempts import Attempt
+from flytekitplugins.multigpu.checkpoints.format import root_of
+from flytekitplugins.multigpu.rank.flyte_checkpoint import RankCheckpoint
+from flytekitplugins.multigpu.settings.timeouts import Limits
+
+
+@pytest.fixture
+def checkpoint_of(tmp_path):
+    def make(attempt=0, round=0, rank=0):
+        place = Attempt(f"{tmp_path}/attempt-{attempt}", f"{tmp_path}/attempt-{attempt - 1}" if attempt else None)
+        assignment = SimpleNamespace(round=round, rank=rank, directory=str(tmp_path), limits=Limits())
+        return RankCheckpoint(place, assignment, contextlib.nullcontext, lambda: None)
+
+    return make
+
+
+def tree(directory):
+    return {str(path.relative_to(directory)): path.read_text() for path in directory.rglob("*") if path.is_file()}
+
+
+def test_a_mix_of_saves_restores_as_in_stock_flytekit(tmp_path, checkpoint_of):
+    def save_all(first, second):
+        (tmp_path / "folder" / "inner").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "folder" / "inner" / "kept").write_text("once")
+        (tmp_path / "folder" / "model.tar.gz").write_text("old")
+        first.save(tmp_path / "folder")
+        for version in range(5):
+            (tmp_path / "model.tar.gz").write_text(f"version {version}")
+            (second if version % 2 else first).save(str(tmp_path / "model.tar.gz"))
+        second.save(io.BytesIO(b"from a reader"))
+
+    stock = SyncCheckpoint(str(tmp_path / "stock"))
+    save_all(stock, stock)
+    save_all(checkpoint_of(), checkpoint_of(rank=1))
+    stock = SyncCheckpoint(str(tmp_path / "unused"), str(tmp_path / "stock"))
+    expected = tree(stock.restore())
+    assert len(expected) == 3 and expected["model.tar.gz"] == "version 4"
+    assert tree(checkpoint_of(round=1).restore()) == tree(checkpoint_of(attempt=1).restore()) == expected
+    assert len(list((tmp_path / root_of("attempt-0") / "flyte" / "data").iterdir())) == 4
+    with pytest.raises(ValueError, match="exactly one"):
+        checkpoint_of(attempt=1).read()
+
+
+def test_a_round_reads_what_was_there_when_it_began(checkpoint_of):
+    first = checkpoint_of()
+    first.write(b"first")
+    assert not first.prev_exists() and first.read() is None
+    second = checkpoint_of(round=1)
+    for _ in range(4):
+        second.write(b"second")
+    assert checkpoint_of(round=1, rank=1).read() == b"first"
+    assert checkpoint_of(round=2).read() == b"second"
+
+
+def test_an_attempt_without_an_agent_is_read_too(tmp_path, checkpoint_of):
+    SyncCheckpoint(str(tmp_path / "attempt-0")).write(b"stock")
+    assert checkpoint_of(attempt=1).read() == b"stock"
+
+
+def test_bad_arguments_to_flytes_api(tmp_path, checkpoint_of):
+    with pytest.raises(FileNotFoundError, match="no checkpoint to save"):
+        checkpoint_of().save(tmp_path / "typo")
+    with pytest.raises(ValueError, match="path or a binary reader"):
+        checkpoint_of().save(b"bytes")
+    checkpoint_of().write(b"state")
+    with pytest.raises(ValueError, match="is not one"):
+        checkpoint_of(round=1).restore(tmp_path / "missing")
