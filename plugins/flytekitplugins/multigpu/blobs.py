@@ -64,6 +64,17 @@ def create(uri: str, data: bytes) -> bytes:
     return read(uri) or data
 
 
+def probe(prefix: str) -> None:
+    """Raises unless an object can be written under `prefix`. It is removed again, where the store allows that."""
+    uri = join(prefix, f"_multigpu-probe-{secrets.token_hex(8)}")
+    write(uri, b"probe")
+    with contextlib.suppress(Exception):
+        if path := local_path(uri):
+            path.unlink()
+        else:
+            filesystem(uri).rm_file(uri)
+
+
 def names(prefix: str) -> list[str]:
     """The names directly under `prefix`."""
     with contextlib.suppress(FileNotFoundError):

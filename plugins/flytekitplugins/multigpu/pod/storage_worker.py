@@ -64,6 +64,7 @@ _OPERATIONS: dict[str, Callable[[str, str], str | None]] = {
     "read_all": _read_all,
     "write": lambda uri, text: blobs.write(uri, text.encode()),
     "create": lambda uri, text: blobs.create(uri, text.encode()).decode(errors="replace"),
+    "probe": lambda prefix, _: blobs.probe(prefix),
     "publish": _publish,
     "install": lambda uri, dest_dir: json.dumps(asdict(bundle.install(uri, dest_dir or None))),
 }

@@ -16,10 +16,11 @@ T = TypeVar("T")
 
 PREFIX = "FLYTE_MULTIGPU_"
 DEFAULT_MAX_RESTARTS = 3
+DEFAULT_CHECK_TIMEOUT = 120.0
 VARIABLES = (
     *(f"{PREFIX}TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES),
     *(PREFIX + name for name in ("MAX_RESTARTS", "REPORT_ONLY", "START_METHOD", "LOG_DIR", "SCRATCH_DIR")),
-    *(PREFIX + name for name in ("GUARD", "SKIP_CHECKS", "HEALTH_CHECKS")),
+    *(PREFIX + name for name in ("GUARD", "SKIP_CHECKS", "HEALTH_CHECKS", "CHECK_TIMEOUT")),
 )
 
 
@@ -37,6 +38,7 @@ class Settings:
     skip_checks: tuple[str, ...] = ()
     platform_checks: tuple[str, ...] = ()
     log_dir: str | None = None
+    check_timeout: float = DEFAULT_CHECK_TIMEOUT
 
     @property
     def beat_interval(self) -> float:
@@ -67,6 +69,7 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),
         platform_checks=choose(None, "HEALTH_CHECKS", parse_names, ()),
         log_dir=_read(environ, "LOG_DIR", str),
+        check_timeout=choose(None, "CHECK_TIMEOUT", partial(to_seconds, "check_timeout"), DEFAULT_CHECK_TIMEOUT),
     )
 
 

@@ -11,8 +11,8 @@ from .values import format_duration, parse_duration
 
 Duration = float | timedelta | str
 
-# Without these three, some wait would have no end.
-_CANNOT_BE_OFF = {"startup", "node_lost", "shutdown"}
+# Without these, some wait would have no end.
+_CANNOT_BE_OFF = {"startup", "node_lost", "shutdown", "check_timeout"}
 
 
 def to_seconds(name: str, value: Duration) -> float:
