@@ -9,6 +9,7 @@ import click
 # Each is imported only when it runs: a pod's agent must start at once.
 _COMMANDS = {
     "cache": "cache",
+    "doctor": "doctor",
     "fast-execute": "fast_execute",
     "install-horovod": "install_horovod",
     "pod": "pod",

@@ -222,6 +222,8 @@ class Coordinator:
         failure = round.diagnosis()
         if self._verdict or failure is None:
             return
+        survivors = [self.roster.members[index] for index in round.seats if index in self.roster.members]
+        failure = self._vetting.explain(failure, survivors)
         collectives = round.watch.collectives if round.watch else 0
         if final := self._budget.spend(failure, checkpointed=round.checkpointed, collectives=collectives):
             self._conclude(now, final)
@@ -230,7 +232,6 @@ class Coordinator:
         self._actions.append(Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True))
         self._forming = Forming(self._settings, self.roster, now, after=failure)
         self._next_notice = now + _FIRST_WAITING_NOTICE
-        survivors = [self.roster.members[index] for index in round.seats if index in self.roster.members]
         self._actions += self._vetting.round_failed(now, failure, survivors)
 
     def _advance_forming(self, now: float, forming: Forming) -> None:

@@ -1,9 +1,200 @@
-"""Health, as a pod's agent sees to them."""
+"""Health, as a pod's agent sees to it: before the first round, during rounds, and after those that fail."""
 
 from __future__ import annotations
 
+import asyncio
+import collections
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..checks import blob_store, catalogue, monitor
+from ..checks.base import Context, Occasion
+from ..checks.catalogue import Check
+from ..gang import check_failures, health
+from ..gang.health import Finding
+from ..gang.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start, Stop
+from ..pod.context import Pod
+from ..pod.logs import ProcessLog, log
+from ..pod.ranks import Rank
 from ..pod.service import Service
+from ..pod.storage import StorageError
+from ..wire import Message
+from .check_runner import CheckRunner, Crashed, hear, supervised
+from .probing import Probing
+
+_BLOB_STORE_LIMIT = 20.0
+_LEAST_DRAIN_TIME = 3.0
+_ROUND_END_MARGIN = 10.0
 
 
 class Checking(Service):
-    pass
+    def __init__(self, pod: Pod) -> None:
+        super().__init__(pod)
+        self._custom = catalogue.custom(pod.settings.job.user_checks, pod.settings.platform_checks)
+        self._context = Context()
+        self._ran: set[Check] = set()
+        """The built-in checks that found something to look at."""
+        self._report: health.Checked | None = None
+        self._reported_on: object = None
+        self._logged: set[tuple[str, str]] = set()
+        self._probing = Probing(pod)
+        self._again: asyncio.Task[None] | None = None
+        self._round: tuple[int, list[Rank]] | None = None
+        self._finished = False
+
+    async def pod_prepared(self, ready: Ready) -> None:
+        pod, launcher = self.pod, self.pod.settings.job.launcher
+        if pod.identity.index == MPI_LAUNCHER_INDEX:
+            return
+        pod.step, began = "running its health checks", time.monotonic()
+        for complaint in catalogue.unknown_skips(pod.settings.skip_checks, self._custom):
+            log.warning(f"skip_checks: {complaint}")
+        self._context = Context(
+            ranks=ready.slots,
+            tolerant=launcher == "single" or pod.identity.folded,
+            patience=min(Context.patience, pod.settings.check_timeout / 2),
+            blob_prefix=pod.invocation.option("--raw-output-data-prefix") or "",
+        )
+        unused = {"single": (catalogue.MATMUL, catalogue.HOROVOD), "torch": (catalogue.HOROVOD,)}.get(launcher, ())
+        built_in = self._wanted(c for c in catalogue.BUILT_IN if c not in (*unused, catalogue.BLOB_STORE))
+        findings, of_store = await asyncio.gather(
+            self._runner().run([*built_in, *self._wanted(self._custom)], self._context), self._check_blob_store()
+        )
+        first = dict(zip(built_in, findings, strict=False))
+        self._ran = {check for check, finding in first.items() if finding.status != "skipped"}
+        seen = {check.name: finding.observed for check, finding in first.items() if finding.observed}
+        self._context = replace(self._context, first_seen=seen)
+        self._report = health.Checked(backend=self._backend(), matmul_seconds=seen.get("matmul", {}).get("seconds"))
+        self._take([*findings, *of_store], announce=True)
+        counts = collections.Counter(finding.status for finding in (*findings, *of_store))
+        tally = ", ".join(f"{counts[status]} {status}" for status in reversed(health.STATUSES) if counts[status])
+        log.info(f"Health checks: {tally or 'none'} ({time.monotonic() - began:.2f} s).")
+        if self._has_gpus or catalogue.INFINIBAND in self._ran:
+            pod.background(self._monitor())
+
+    def beat(self) -> None:
+        # A new connection is introduced with a beat, so the coordinator has the findings before it has `Ready`.
+        if self._report and self._reported_on != self.pod.to_coordinator:
+            self._take([], announce=True)
+
+    def from_coordinator(self, message: Message) -> None:
+        self._probing.handle(message)
+        if isinstance(message, Stop):
+            self._round, self._finished = None, message.manner == "finished"
+        elif isinstance(message, health.CheckAgain):
+            if self._again:
+                self._again.cancel()
+            self._again = self.pod.background(self._check_again(message))
+
+    def round_started(self, start: Start, ranks: list[Rank]) -> None:
+        self._round = start.round, ranks
+        self._end_round_if_unfit()
+
+    async def round_ended(self, deadline: float) -> None:
+        """Waits for GPU memory to drain. A fault found here reaches the coordinator before it judges the round."""
+        self._round = None
+        checks = [check for check in catalogue.AT_ROUND_END if check in self._ran]
+        if self._finished or not checks or (self._report and self._report.failures):
+            return
+        patience = max(_LEAST_DRAIN_TIME, deadline - time.monotonic())
+        context = replace(self._context, occasion="round-end", patience=patience)
+        try:
+            self._take(
+                await asyncio.wait_for(self._runner(patience).run(checks, context), patience + _ROUND_END_MARGIN)
+            )
+        except asyncio.TimeoutError:
+            log.warning("NVML does not answer, so it is unknown whether the ranks' GPU memory has drained.")
+
+    @property
+    def _has_gpus(self) -> bool:
+        return not self._ran.isdisjoint(catalogue.NVML)
+
+    def _wanted(self, checks: Iterable[Check]) -> list[Check]:
+        return [check for check in checks if not health.is_skipped(check.name, self.pod.settings.skip_checks)]
+
+    def _on(self, occasion: Occasion) -> Context:
+        return replace(self._context, occasion=occasion)
+
+    def _runner(self, longer_by: float = 0.0) -> CheckRunner:
+        pod = self.pod
+        return CheckRunner(
+            pod.spawner,
+            pod.settings.check_timeout + longer_by,
+            pod.settings.limits.startup / 2,
+            pod.invocation.task_command,
+            pod.code_environment,
+            pod.code_needs_fresh_process,
+        )
+
+    def _backend(self) -> health.Backend | None:
+        launcher = self.pod.settings.job.launcher
+        if launcher == "single" or self.pod.identity.folded:
+            return None
+        needed = ("matmul", "horovod") if launcher == "horovod" else ("matmul",)
+        return "nccl" if all(self._context.first_seen.get(name, {}).get("nccl") for name in needed) else "gloo"
+
+    async def _check_blob_store(self) -> list[Finding]:
+        """Through the agent's storage process, which spares a second log-in to the store."""
+        if not (self._context.blob_prefix and self._wanted([catalogue.BLOB_STORE])):
+            return []
+        error = None
+        try:
+            await self.pod.storage.call("probe", self._context.blob_prefix, limit=_BLOB_STORE_LIMIT)
+        except StorageError as refusal:
+            error = str(refusal)
+        return [replace(blob_store.judge(self._context, error), check=catalogue.BLOB_STORE.name)]
+
+    async def _check_again(self, request: health.CheckAgain) -> None:
+        """The GPUs' state was read when the round ended, so only a thorough check reads it again."""
+        repeated = (*catalogue.GPU_STATE, catalogue.MATMUL) if request.thorough else ()
+        checks = [check for check in (*repeated, catalogue.INFINIBAND, catalogue.DISK) if check in self._ran]
+        findings = await self._runner().run([*checks, *self._wanted(self._custom)], self._on("again"))
+        self._report = replace(self._report or health.Checked(), answers=request.id)
+        self._take(findings, announce=True)
+
+    async def _monitor(self) -> None:
+        names = tuple(check.name for check in catalogue.DURING_THE_RUN if check in self._ran)
+        xids = self._has_gpus and not health.is_skipped(catalogue.XID, self.pod.settings.skip_checks)
+        output = ProcessLog("health monitor", quiet=True)
+        try:
+            process = await self.pod.spawner.start(monitor.__name__, "health-monitor", output, lasting=True)
+            async with supervised(process):
+                process.link.send(monitor.Monitor(names, self._on("run"), xids))
+                while True:
+                    try:
+                        message = await hear(process, monitor.INTERVAL + self.pod.settings.check_timeout)
+                    except asyncio.TimeoutError:
+                        # Ranks on a wedged GPU stop making progress, which is surer evidence than this.
+                        message = Finding("warn", "the checks during the run are stuck", check="monitor")
+                    if isinstance(message, Finding):
+                        self._take([message])
+        except (Crashed, OSError) as error:
+            log.warning(f"There will be no more health checks during the run: {error}")
+
+    def _take(self, findings: list[Finding], *, announce: bool = False) -> None:
+        """Logs what is new, and tells the coordinator of failures. A pod that has failed stays failed."""
+        assert self._report
+        for finding in findings:
+            if finding.status in ("warn", "fail") and (finding.check, finding.reason) not in self._logged:
+                self._logged.add((finding.check, finding.reason))
+                verb = " failed" if finding.status == "fail" else ""
+                remedy = finding.remedy and f" What to do: {finding.remedy}"
+                log.warning(f"Health check {finding.check}{verb}: {finding.reason.rstrip('.')}.{remedy}")
+        known = {finding.check for finding in self._report.failures}
+        failures = [finding for finding in findings if finding.status == "fail" and finding.check not in known]
+        self._report = replace(self._report, failures=(*self._report.failures, *failures))
+        if announce or failures:
+            self._reported_on = self.pod.to_coordinator
+            self.pod.send(self._report)
+        if failures:
+            self._end_round_if_unfit()
+
+    def _end_round_if_unfit(self) -> None:
+        if self._round is None or self._report is None or self.pod.settings.report_only:
+            return
+        number, ranks = self._round
+        if self._report.failures and not all(rank.reported for rank in ranks):
+            name = self.pod.identity.name
+            fault = check_failures.Fault(name, f"pod {name}", self._report.failures)
+            self.pod.send(RoundFailed(number, check_failures.of_one_pod(fault)))

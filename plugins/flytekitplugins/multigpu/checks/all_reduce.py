@@ -1,0 +1,73 @@
+"""The process that all-reduces with one other pod, through the library and the interface that ranks will use."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import time
+from datetime import timedelta
+
+from .. import child
+from ..gang.health import Meet, PrepareMeeting, Probed
+from ..gang.roster import LOOPBACK
+from ..pod import network
+from .base import describe
+
+_ELEMENTS = {"gloo": 2**14, "nccl": 2**24}
+_TIMINGS = 3
+# The agent's deadline decides.
+_NO_LIMIT = timedelta(days=1)
+
+
+def main(channel: child.Channel) -> None:
+    request = channel.receive(PrepareMeeting)
+    try:
+        import torch.distributed as dist
+
+        is_available = dist.is_available()
+    except Exception:
+        is_available = False
+    try:
+        if is_available:
+            _meet(channel, request)
+        else:
+            channel.send(Probed(0, error="torch.distributed is not available", skipped=True))
+    except Exception as error:
+        # NCCL refuses two pods that share one GPU, and the task may not ask that of it.
+        reason = " ".join(describe(error).split())
+        channel.send(Probed(0, error=reason, skipped="Duplicate GPU" in reason))
+    while True:  # Leaving would take the store away from a partner that is still at work.
+        signal.pause()
+
+
+def _meet(channel: child.Channel, request: PrepareMeeting) -> None:
+    import torch
+    import torch.distributed as dist
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    listener: socket.socket | None = None
+    if request.rank == 0:
+        listener = network.listen(loopback_only=request.seat.address == LOOPBACK)
+    channel.send(Probed(0, port=listener.getsockname()[1] if listener else 0))
+    host = channel.receive(Meet).host
+    store = TCPStore(
+        host.address,
+        host.port,
+        is_master=listener is not None,
+        timeout=_NO_LIMIT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach() if listener else None,
+    )
+    dist.init_process_group(request.backend, store=store, rank=request.rank, world_size=2, timeout=_NO_LIMIT)
+    device = "cuda:0" if request.backend == "nccl" else "cpu"
+    pattern = (torch.arange(_ELEMENTS[request.backend], device=device) % 251).float()
+    timings = []
+    for _ in range(_TIMINGS):
+        values = pattern * (request.rank + 1)
+        began = time.perf_counter()
+        dist.all_reduce(values)
+        is_right = torch.equal(values, pattern * 3)
+        timings.append(time.perf_counter() - began)
+        if not is_right:
+            raise ArithmeticError("the sum is wrong")
+    channel.send(Probed(0, seconds=min(timings)))

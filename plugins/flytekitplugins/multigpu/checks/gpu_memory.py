@@ -1,0 +1,47 @@
+"""No memory is left over from other processes. After a round, this waits until the ranks' memory has drained."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+import pynvml
+
+from ..gang.health import Finding
+from . import nvml
+from .base import MIB, Context, failed, passed, size
+
+_HARMLESS = 512 * MIB
+_POLL_INTERVAL = 0.05
+
+
+def check(context: Context) -> Finding:
+    deadline = time.monotonic() + context.patience
+
+    def look(gpu: nvml.Gpu) -> Finding:
+        before = context.first_seen.get("gpu-memory", {}).get(gpu.uuid, 0)
+        while True:
+            used, total = _memory(gpu)
+            left_over = used - before > _HARMLESS
+            # GPUs can be shared on purpose, so only a hog is a fault.
+            crippling = left_over and used > total / 2 and not context.tolerant
+            worth_waiting = left_over if context.occasion == "round-end" else crippling
+            if not worth_waiting or time.monotonic() >= deadline:
+                break
+            time.sleep(_POLL_INTERVAL)
+        finding = passed("nothing is left over")
+        if left_over:
+            reason = f"{gpu} has {size(used)} of {size(total)} in use, and no rank is running"
+            finding = failed(reason, "find the process with nvidia-smi on the node.", only_warn=not crippling)
+        return replace(finding, observed={gpu.uuid: used})
+
+    return nvml.each(look)
+
+
+def _memory(gpu: nvml.Gpu) -> tuple[int, int]:
+    try:
+        # The first version counts what the driver reserves for itself as used.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle, pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError_FunctionNotFound:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle)
+    return memory.used, memory.total

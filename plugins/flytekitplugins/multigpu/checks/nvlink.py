@@ -1,0 +1,37 @@
+"""NVLinks that were up still are. Links that never were are no fault, since many boards leave some unused."""
+
+from __future__ import annotations
+
+import pynvml
+
+from ..gang.health import Finding
+from . import nvml
+from .base import REPLACE_NODE, Context, failed, passed, skipped, warned, worst
+
+
+def check(context: Context) -> Finding:
+    alike: dict[str, list[tuple[str, int]]] = {}
+
+    def look(gpu: nvml.Gpu) -> Finding:
+        up = sum(_is_up(gpu, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
+        before = context.first_seen.get("nvlink", {}).get(gpu.uuid, 0)
+        if up < before:
+            reason = f"{gpu} has {up} NVLinks up, and had {before:.0f} when the job began"
+            return failed(reason, REPLACE_NODE, only_warn=context.occasion == "run")
+        if not up:
+            return skipped("no NVLink is in use")
+        alike.setdefault(gpu.model, []).append((str(gpu), up))
+        return passed(f"{up} links up", {gpu.uuid: up})
+
+    findings = [nvml.each(look)]
+    for gpus in alike.values():
+        most = max(up for _, up in gpus)
+        findings += [warned(f"{gpu} has {up} NVLinks up, and another has {most}") for gpu, up in gpus if up < most]
+    return worst(findings)
+
+
+def _is_up(gpu: nvml.Gpu, link: int) -> bool:
+    try:
+        return bool(pynvml.nvmlDeviceGetNvLinkState(gpu.board, link) != pynvml.NVML_FEATURE_DISABLED)
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_InvalidArgument):
+        return False

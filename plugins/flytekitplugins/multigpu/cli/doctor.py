@@ -1,0 +1,97 @@
+"""`flyte-multigpu doctor`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+
+import click
+
+from ..checks import catalogue
+from ..checks.base import Context
+from ..checks.catalogue import Check
+from ..gang.health import STATUSES, Finding, is_skipped
+from ..pod.processes import ProcessTree
+from ..pod.spawner import Spawner
+from ..services.check_runner import CheckRunner
+from ..settings import platform
+from ..settings.job import JobRequest
+from ..settings.timeouts import to_seconds
+
+JSON_VERSION = 1
+_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "skipped": None}
+_SWEEP_LIMIT = 10.0
+
+
+def _seconds(text: str) -> float:
+    return to_seconds("check_timeout", text)
+
+
+@click.command("doctor")
+@click.option("--ranks", type=click.IntRange(min=1), help="Fail if there are GPUs, but fewer than this.")
+@click.option("--blob-store", metavar="URI", default="", help="A prefix that must be writable.")
+@click.option("--check", "paths", multiple=True, metavar="MODULE:FUNCTION", help="A further check. Repeatable.")
+@click.option("--skip", "skips", multiple=True, metavar="NAME", help="A check to leave out, or a pattern. Repeatable.")
+@click.option("--timeout", type=_seconds, metavar="DURATION", help="For each check.  [default: 120s]")
+@click.option("--strict", is_flag=True, help="Exit with 1 for a warning too.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def command(
+    ranks: int | None,
+    blob_store: str,
+    paths: tuple[str, ...],
+    skips: tuple[str, ...],
+    timeout: float | None,
+    strict: bool,
+    as_json: bool,
+) -> None:
+    """Run a pod's health checks on this machine.
+
+    Exits with 0 if none fails, 1 if one does, and 2 for a mistake in the options or in FLYTE_MULTIGPU_* variables.
+    """
+    try:
+        settings = platform.resolve(JobRequest("torch"), os.environ)
+    except platform.SettingError as error:
+        raise click.UsageError(str(error)) from None
+    custom = catalogue.custom((), dict.fromkeys([*settings.platform_checks, *paths]))
+    if complaints := catalogue.unknown_skips(skips, custom):
+        raise click.UsageError(f"--skip: {complaints[0]}")
+    checks = [*catalogue.BUILT_IN, *custom]
+    wanted = [check for check in checks if not is_skipped(check.name, (*settings.skip_checks, *skips))]
+    limit = timeout or settings.check_timeout
+    context = Context(ranks=ranks or 0, blob_prefix=blob_store, patience=min(Context.patience, limit / 2))
+    found = dict(zip(wanted, asyncio.run(_run(wanted, context, limit, settings.limits.startup / 2)), strict=True))
+    findings = [found.get(check) or Finding("skipped", "as asked", check=check.name) for check in checks]
+    status = max((finding.status for finding in findings), key=STATUSES.index)
+    if as_json:
+        rows = [{key: getattr(f, key) for key in ("check", "status", "reason", "remedy")} for f in findings]
+        document = {"version": JSON_VERSION, "host": socket.gethostname(), "status": status, "findings": rows}
+        click.echo(json.dumps(document, indent=2))
+    else:
+        _print_table(findings)
+    raise SystemExit(int(status == "fail" or (strict and status == "warn")))
+
+
+async def _run(checks: list[Check], context: Context, limit: float, load_limit: float) -> list[Finding]:
+    tree = ProcessTree()
+    import_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
+    runner = CheckRunner(
+        Spawner(tree, os.environ), limit, load_limit, code_environment={"PYTHONPATH": import_path}, quiet=True
+    )
+    try:
+        return await runner.run(checks, context)
+    finally:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(tree.sweep(everything=True), _SWEEP_LIMIT)
+
+
+def _print_table(findings: list[Finding]) -> None:
+    width = max(len(finding.check) for finding in findings)
+    click.echo(f"{'CHECK':{width}}  {'STATUS':7}  FINDING")
+    for finding in findings:
+        lines = [*finding.reason.splitlines(), *([f"What to do: {finding.remedy}"] if finding.remedy else [])]
+        text = f"\n{'':{width + 11}}".join(lines).encode(errors="backslashreplace").decode()
+        status = click.style(f"{finding.status:7}", fg=_COLOURS[finding.status])
+        click.echo(f"{finding.check:{width}}  {status}  {text}")

@@ -1,0 +1,167 @@
+"""The checks across pods: who can reach whom, and then all-reduces in pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ..failure import name_some
+from ..wire import Message
+from . import health, pairing
+from .actions import Action, Log, Send
+from .health import Backend, Finding, Peer, Probed
+from .messages import Seat
+from .pairing import Pair
+
+# A link counts as broken only by its last try, which is long enough for a starved pod and for lost packets.
+DIAL_LIMITS = (3.0, 10.0)
+_ANSWER_MARGIN = 30.0
+_NETWORK_REMEDY = "check the node's network, and that no NetworkPolicy or firewall closes ports between the job's pods."
+_FABRIC_REMEDY = "check the node's network adapters, and the task's NCCL_* and GLOO_* variables."
+
+
+@dataclass
+class _Step:
+    id: int
+    requests: Mapping[int, Message]
+    limit: float
+    partners: Mapping[int, int] = field(default_factory=dict)
+    """Whom not to wait for once a pod has failed."""
+
+
+_Steps = Generator[_Step, Mapping[int, Probed], None]
+
+
+class Survey:
+    """Sends requests in steps, each with a deadline, until it is `done`."""
+
+    def __init__(
+        self,
+        seats: tuple[Seat, ...],
+        ids: Iterator[int],
+        *,
+        dial: bool,
+        backends: Mapping[int, Backend],
+        limit: float,
+    ) -> None:
+        """Only the pods in `backends` all-reduce, and each may take `limit` for it."""
+        self._seats = {seat.index: seat for seat in seats}
+        self._ids = ids
+        self._backends = backends
+        self._limit = limit
+        self.faults: dict[int, Finding] = {}
+        self.unproven: set[int] = set()
+        """Those in `faults` that have to go only because they or their peer must."""
+        self.done = False
+        self._actions: list[Action] = []
+        self._steps = self._run(dial)
+        self._step: _Step | None = None
+        self._answers: dict[int, Probed] = {}
+        self._awaited: set[int] = set()
+        self._deadline = 0.0
+
+    def hear(self, index: int, answer: Probed) -> None:
+        if self._step and answer.id == self._step.id and index in self._awaited:
+            self._answers[index] = answer
+            self._awaited -= {index, self._step.partners.get(index, index)} if answer.error else {index}
+
+    def advance(self, now: float) -> list[Action]:
+        while not self.done and (not self._awaited or now >= self._deadline):
+            try:
+                self._step = step = self._steps.send(self._answers) if self._step else next(self._steps)
+            except StopIteration:
+                self.done = True
+                break
+            self._answers, self._awaited = {}, set(step.requests)
+            self._deadline = now + step.limit + _ANSWER_MARGIN
+            self._actions += [Send(index, request) for index, request in step.requests.items()]
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _run(self, dial: bool) -> _Steps:
+        if dial:
+            yield from self._check_links()
+        yield from self._check_pairs([index for index in self._backends if index not in self.faults])
+
+    def _check_links(self) -> _Steps:
+        pods, id = list(self._seats), next(self._ids)
+        listening = yield _Step(id, {index: health.Listen(id, seat) for index, seat in self._seats.items()}, 0)
+        ports = {index: answer.port for index, answer in listening.items()}
+        links = pairing.sample_links(pods)
+        broken: dict[Pair, str] = {}
+        for limit in DIAL_LIMITS:
+            id, peers = next(self._ids), pairing.peers_in(links)
+            targets = {i: tuple(self._peer(other, ports.get(other, 0)) for other in peers[i]) for i in peers}
+            answers = yield _Step(id, {index: health.Dial(id, targets[index], limit) for index in peers}, limit)
+            broken = {
+                pairing.pair(index, other): why
+                for index in peers
+                for other in peers[index]
+                if (why := answers[index].unreachable.get(str(other)) if index in answers else "no report")
+            }
+            if not broken:
+                return
+            links = pairing.follow_up_links(pods, broken, links)
+        guilty = pairing.blame_links(broken)
+        undecided = {link for link in broken if guilty.isdisjoint(link)}
+        self._blame(health.REACHABILITY, "cannot connect with", _NETWORK_REMEDY, broken, guilty, undecided)
+
+    def _check_pairs(self, pods: list[int]) -> _Steps:
+        rounds = pairing.Pairing(pods)
+        errors: dict[Pair, str] = {}
+        while pairs := rounds.next_round():
+            answers: dict[int, Probed] = {}
+            yield from self._meet(pairs, answers)
+            if skipped := [answer.error for answer in answers.values() if answer.skipped]:
+                self._actions.append(Log(f"Health check {health.ALL_REDUCE} is skipped: {skipped[0]}"))
+                return
+            for both in pairs:
+                heard = [answers[index] for index in both if index in answers]
+                error = next((answer.error for answer in heard if answer.error), "" if heard[1:] else "no report")
+                rounds.record(both, None if error else max(answer.seconds for answer in heard))
+                if error:
+                    errors[both] = error
+        guilty, undecided = rounds.guilty, rounds.undecided
+        self._blame(health.ALL_REDUCE, "cannot all-reduce with", _FABRIC_REMEDY, errors, guilty, undecided)
+        for both in sorted(errors.keys() - undecided):
+            if guilty.isdisjoint(both):
+                names = " and ".join(self._seats[index].name for index in both)
+                self._warn(f"pods {names} failed together, but each passed with another pod: {errors[both]}")
+        for index, factor in rounds.slow.items():
+            self._warn(f"pod {self._seats[index].name} takes {factor:.1f} times as long as the median pod.")
+
+    def _meet(self, pairs: list[Pair], results: dict[int, Probed]) -> _Steps:
+        partners = {one: other for both in pairs for one, other in (both, both[::-1])}
+        id = next(self._ids)
+        requests: dict[int, Message] = {}
+        for both in pairs:
+            backend: Backend = "nccl" if all(self._backends[index] == "nccl" for index in both) else "gloo"
+            requests |= {i: health.PrepareMeeting(id, self._seats[i], rank, backend) for rank, i in enumerate(both)}
+        prepared = yield _Step(id, requests, self._limit, partners)
+        results |= {index: answer for index, answer in prepared.items() if answer.error}
+        ready = [both for both in pairs if all(index in prepared and index not in results for index in both)]
+        id = next(self._ids)
+        requests = {i: health.Meet(id, self._peer(both[0], prepared[both[0]].port)) for both in ready for i in both}
+        results |= yield _Step(id, requests, self._limit, partners)
+
+    def _blame(
+        self, check: str, verb: str, remedy: str, errors: Mapping[Pair, str], guilty: set[int], undecided: set[Pair]
+    ) -> None:
+        unproven = pairing.cover(undecided)
+        self.unproven |= unproven
+        for pods, peers in ((guilty, pairing.peers_in(errors)), (unproven, pairing.peers_in(undecided))):
+            for index in pods:
+                reason = "it was not tried, since every pair of other pods failed"
+                if others := peers.get(index):
+                    names = name_some((self._seats[other].name for other in others), 3)
+                    reason = f"it {verb} {names} ({errors[pairing.pair(index, others[0])]})"
+                if index in unproven:
+                    why = "there are too few nodes" if len(self._seats) < 4 else "the other nodes do not help"
+                    reason += f". The fault may be at either end: {why} to tell which"
+                self.faults[index] = Finding("fail", reason, remedy, check)
+
+    def _peer(self, index: int, port: int) -> Peer:
+        return Peer(index, self._seats[index].address, port)
+
+    def _warn(self, text: str) -> None:
+        self._actions.append(Log(f"Health check {health.ALL_REDUCE}: {text}", warning=True))

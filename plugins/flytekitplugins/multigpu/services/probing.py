@@ -1,0 +1,91 @@
+"""A pod's part in the checks across pods."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any
+
+from ..checks import all_reduce, reachability
+from ..failure import shorten
+from ..gang import health
+from ..gang.health import Probed
+from ..gang.messages import Rendezvous, Start
+from ..gang.roster import LOOPBACK
+from ..launchers import defaults
+from ..pod import network
+from ..pod.context import Pod
+from ..pod.logs import ProcessLog
+from ..pod.spawner import Worker
+from ..settings.values import format_duration
+from ..wire import Message
+from .check_runner import Crashed, hear, supervised
+
+_MAX_ERROR_CHARACTERS = 600
+
+
+class Probing:
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+        self._tasks: list[asyncio.Task[None]] = []
+        self._meeting: asyncio.Future[health.Meet] | None = None
+
+    def handle(self, message: Message) -> None:
+        if isinstance(message, health.Listen | health.PrepareMeeting | health.StopProbing | Start):
+            for task in self._tasks:
+                task.cancel()
+            self._tasks.clear()
+        if isinstance(message, health.Listen):
+            self._begin(message.id, self._listen(message))
+        elif isinstance(message, health.Dial):
+            self._begin(message.id, self._dial(message))
+        elif isinstance(message, health.PrepareMeeting):
+            self._meeting = asyncio.get_running_loop().create_future()
+            self._begin(message.id, self._meet(message, self._meeting))
+        elif isinstance(message, health.Meet) and self._meeting and not self._meeting.done():
+            self._meeting.set_result(message)
+
+    def _begin(self, id: int, work: Coroutine[Any, Any, None]) -> None:
+        async def reporting_failure() -> None:
+            try:
+                await work
+            except OSError as error:
+                self._pod.send(Probed(id, error=str(error)))
+
+        self._tasks.append(self._pod.background(reporting_failure()))
+        self._tasks[-1].add_done_callback(lambda _: work.close())
+
+    async def _listen(self, request: health.Listen) -> None:
+        with network.listen(loopback_only=request.seat.address == LOOPBACK) as listener:
+            server = await reachability.greet(listener, request.seat.index)
+            with contextlib.closing(server):
+                self._pod.send(Probed(request.id, port=listener.getsockname()[1]))
+                await asyncio.Event().wait()
+
+    async def _dial(self, request: health.Dial) -> None:
+        self._pod.send(Probed(request.id, unreachable=await reachability.unreachable(request)))
+
+    async def _meet(self, request: health.PrepareMeeting, meeting: asyncio.Future[health.Meet]) -> None:
+        as_a_round = Start(0, request.seat, request.rank, 2, 2, Rendezvous())
+        environment = defaults.interfaces(as_a_round, os.environ, "GLOO_SOCKET_IFNAME")
+        output = ProcessLog(f"check {health.ALL_REDUCE}", quiet=True)
+        process = await self._pod.spawner.start(all_reduce.__name__, "all-reduce", output, environment, lasting=True)
+        async with supervised(process):
+            if await self._ask(process, request) and await self._ask(process, await meeting):
+                await asyncio.Event().wait()  # The partner may not have finished.
+
+    async def _ask(self, process: Worker, request: health.PrepareMeeting | health.Meet) -> bool:
+        limit = self._pod.settings.check_timeout
+        process.link.send(request)
+        try:
+            answer = await hear(process, limit)
+        except asyncio.TimeoutError:
+            answer = Probed(0, error=f"it did not end within {format_duration(limit)}")
+        except Crashed as crash:
+            answer = Probed(0, error=" ".join(str(crash).split()))
+        assert isinstance(answer, Probed)
+        self._pod.send(replace(answer, id=request.id, error=shorten(answer.error, _MAX_ERROR_CHARACTERS)))
+        return not answer.error
