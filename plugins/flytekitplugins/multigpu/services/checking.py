@@ -99,12 +99,15 @@ class Checking(Service):
             return
         patience = max(_LEAST_DRAIN_TIME, deadline - time.monotonic())
         context = replace(self._context, occasion="round-end", patience=patience)
+        notice = asyncio.get_running_loop().call_later(1, log.info, "Waiting for the ranks' GPU memory to drain.")
         try:
             self._take(
                 await asyncio.wait_for(self._runner(patience).run(checks, context), patience + _ROUND_END_MARGIN)
             )
         except asyncio.TimeoutError:
             log.warning("NVML does not answer, so it is unknown whether the ranks' GPU memory has drained.")
+        finally:
+            notice.cancel()
 
     @property
     def _has_gpus(self) -> bool:

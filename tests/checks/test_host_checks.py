@@ -1,0 +1,121 @@
+"""The checks that need no GPU, and what becomes of a function that somebody supplies."""
+
+import errno
+import importlib.util
+import shutil
+import sys
+import tempfile
+import types
+import unittest
+import warnings
+
+import pytest
+import torch
+
+from flytekitplugins.multigpu.checks import blob_store, custom, infiniband
+from flytekitplugins.multigpu.checks.base import Context
+from flytekitplugins.multigpu.checks.worker import run_built_in
+
+
+def test_matmul_notices_one_wrong_entry(monkeypatch):
+    assert run_built_in("matmul", Context()).status == "pass"
+
+    def faulty(left, right):
+        product = left @ right
+        product[3, 5] += 1
+        return product
+
+    monkeypatch.setattr(torch, "mm", faulty)
+    finding = run_built_in("matmul", Context())
+    assert finding.status == "fail" and "got 1 entries of a matrix product wrong" in finding.reason
+
+
+def test_gpus_on_which_cuda_cannot_start(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert run_built_in("matmul", Context()).status == "fail"
+
+
+def test_only_infiniband_ports_that_were_up_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(infiniband, "DEVICES", tmp_path)
+    assert run_built_in("infiniband", Context()).status == "skipped"
+    states = [tmp_path / f"mlx5_{number}/ports/1/state" for number in range(2)]
+    for state, text in zip(states, ["4: ACTIVE\n", "1: DOWN\n"], strict=True):
+        state.parent.mkdir(parents=True)
+        state.write_text(text)
+    first = run_built_in("infiniband", Context())
+    assert (first.status, first.reason) == ("pass", "up: mlx5_0:1")
+    states[0].write_text("1: DOWN\n")
+    later = [
+        run_built_in("infiniband", Context(o, first_seen={"infiniband": first.observed})) for o in ("run", "again")
+    ]
+    assert [finding.status for finding in later] == ["warn", "fail"]
+    assert "mlx5_0:1" in later[1].reason and "mlx5_1" not in later[1].reason
+
+
+def test_little_room_is_a_warning_and_none_a_failure(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=64 * 2**20))
+    assert [run_built_in(name, Context()).status for name in ("disk", "shared-memory")] == ["warn", "warn"]
+
+    def full(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", full)
+    assert [run_built_in("disk", Context(occasion)).status for occasion in ("start", "run")] == ["fail", "warn"]
+
+
+def test_a_blob_store_fails_for_a_refusal_and_not_for_an_outage(tmp_path):
+    store = tmp_path / "store"
+    assert run_built_in("blob-store", Context(blob_prefix=str(store))).status == "pass"
+    assert list(store.iterdir()) == []
+    (store / "file").touch()
+    assert run_built_in("blob-store", Context(blob_prefix=str(store / "file/x"))).status == "fail"
+    assert blob_store.judge(Context(), "PermissionError: Access Denied").status == "fail"
+    assert blob_store.judge(Context(tolerant=True), "PermissionError: Access Denied").status == "warn"
+    assert blob_store.judge(Context(), "the blob store did not answer within 20 s").status == "warn"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("horovod"), reason="needs Horovod")
+def test_horovod_for_another_torch(monkeypatch):
+    assert run_built_in("horovod", Context()).status == "pass"
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    assert run_built_in("horovod", Context()).status == "warn"
+    monkeypatch.setitem(sys.modules, "horovod.torch.mpi_lib_v2", None)
+    finding = run_built_in("horovod", Context())
+    assert finding.status == "fail" and "torch 9.9 is installed" in finding.reason
+    assert "install-horovod" in finding.remedy
+
+
+def test_a_built_in_check_that_breaks_is_skipped(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", None)
+    assert run_built_in("disk", Context()).status == "skipped"
+
+
+def raising(error):
+    def check():
+        raise error
+
+    return check
+
+
+async def fails_when_awaited():
+    raise OSError("no mount")
+
+
+@pytest.mark.parametrize(
+    "function, status",
+    [
+        (lambda: None, "pass"),
+        (lambda: sys.exit(0), "pass"),
+        (lambda: warnings.warn("old", DeprecationWarning, stacklevel=1), "pass"),
+        (lambda: warnings.warn("nearly full", stacklevel=1), "warn"),
+        (lambda: False, "warn"),
+        (raising(unittest.SkipTest("no such device")), "skipped"),
+        (raising(AssertionError()), "fail"),
+        (raising(KeyboardInterrupt()), "fail"),
+        (lambda: sys.exit("bad"), "fail"),
+        (fails_when_awaited, "fail"),
+    ],
+)
+def test_outcomes_of_a_supplied_check(function, status):
+    assert custom.run(function).status == status
