@@ -95,7 +95,7 @@ class Checking(Service):
         """Waits for GPU memory to drain. A fault found here reaches the coordinator before it judges the round."""
         self._round = None
         checks = [check for check in catalogue.AT_ROUND_END if check in self._ran]
-        if self._finished or not checks or (self._report and self._report.failures):
+        if self._finished or not checks or self._unfit_for:
             return
         patience = max(_LEAST_DRAIN_TIME, deadline - time.monotonic())
         context = replace(self._context, occasion="round-end", patience=patience)
@@ -108,6 +108,10 @@ class Checking(Service):
             log.warning("NVML does not answer, so it is unknown whether the ranks' GPU memory has drained.")
         finally:
             notice.cancel()
+
+    @property
+    def _unfit_for(self) -> tuple[Finding, ...]:
+        return self._report.failures if self._report and not self.pod.settings.report_only else ()
 
     @property
     def _has_gpus(self) -> bool:
@@ -194,10 +198,10 @@ class Checking(Service):
             self._end_round_if_unfit()
 
     def _end_round_if_unfit(self) -> None:
-        if self._round is None or self._report is None or self.pod.settings.report_only:
+        if self._round is None or not self._unfit_for:
             return
         number, ranks = self._round
-        if self._report.failures and not all(rank.reported for rank in ranks):
+        if not all(rank.reported for rank in ranks):
             name = self.pod.identity.name
-            fault = check_failures.Fault(name, f"pod {name}", self._report.failures)
+            fault = check_failures.Fault(name, f"pod {name}", self._unfit_for)
             self.pod.send(RoundFailed(number, check_failures.of_one_pod(fault)))

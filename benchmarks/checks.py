@@ -1,0 +1,62 @@
+"""Times a job's start on the dev-cluster with the default health checks and with none, in turns.
+
+python benchmarks/checks.py [--pods 1,2] [--runs 5]
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from flytekitplugins.multigpu import ElasticTorch, SafeHorovod
+
+
+def first_all_reduce() -> float:
+    from toolkit import Gang
+
+    Gang().sum()
+    return time.time()
+
+
+def start_time(jobs, task, bundle) -> float:
+    job = jobs.launch(task, bundle)
+    outcome = job.run.wait()
+    if not outcome.succeeded:
+        raise click.ClickException(f"{outcome.error.message}\n{job.logs()}")
+    return outcome.outputs.literals["o0"].scalar.primitive.float_value - job.run.started
+
+
+@click.command(help=__doc__)
+@click.option("--pods", default="1,2", help="The sizes of job, each pod with one rank.")
+@click.option("--launchers", default="torch,horovod")
+@click.option("--runs", type=click.IntRange(min=1), default=5)
+def main(pods: str, launchers: str, runs: int) -> None:
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    root = Path(__file__).resolve().parents[1]
+    sys.path[:0] = [str(root / "dev-cluster"), str(root / "tests" / "support")]
+    from harness import Jobs
+
+    click.echo(f"Launch to the first all-reduce, {os.cpu_count()} cores, medians of {runs}. Target: at most 1.10x.\n")
+    click.echo("| Task | Pods | No checks | Default checks | Ratio, run by run |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as directory:
+        jobs = Jobs(Path(directory))
+        try:
+            for config in ({"torch": ElasticTorch, "horovod": SafeHorovod}[name] for name in launchers.split(",")):
+                for count in map(int, pods.split(",")):
+                    defined = [jobs.define(first_all_reduce, config(nnodes=count, skip_checks=s)) for s in (["*"], [])]
+                    cases = [(task, jobs.upload(code)) for task, code in defined]
+                    times = [[start_time(jobs, *case) for case in cases] for _ in range(runs)]
+                    bare, checked = map(statistics.median, zip(*times, strict=True))
+                    ratios = sorted(with_checks / without for without, with_checks in times)
+                    spread = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+                    click.echo(f"| {config.__name__} | {count} | {bare:.2f} s | {checked:.2f} s | {spread} |")
+        finally:
+            jobs.close()
+
+
+if __name__ == "__main__":
+    main()
