@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -61,11 +62,12 @@ def test_lightning_with_the_wrong_node_count_fails_once(jobs):
     assert "Restarting" not in job.logs()
 
 
-def test_the_transformers_trainer_fine_tunes_distilgpt2(run_example):
+def test_the_transformers_trainer_fine_tunes_distilgpt2(run_example, tmp_path):
     from huggingface_hub import snapshot_download
 
     # Pods cannot reach the model hub, so they read a copy from here.
     model = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    model = str(shutil.copytree(model, tmp_path / "distilgpt2"))
     result = run_example("finetune_gpt2", "finetune", base_model=model, steps=4).result()
     assert result["last_loss"] < 0.8 * result["first_loss"]
     assert "model.safetensors" in os.listdir(result["model"])

@@ -122,7 +122,7 @@ def test_code_written_for_elastic_horovod_runs_and_restarts(jobs):
                 state.commit()
             return f"run {run}, steps {first_step} to {state.step}, {hvd.cross_size()} x {hvd.local_size()}"
 
-        return loop(hvd.elastic.ObjectState(hvd.broadcast_object, hvd.rank, step=0))
+        return loop(hvd.elastic.TorchState(step=0))
 
     job = jobs.start(train, HorovodJob(worker=Worker(replicas=2), slots=2))
     assert job.result() == "run 1, steps 0 to 6, 2 x 2"

@@ -164,7 +164,9 @@ class Jobs:
     def launch(self, task, bundle_uri, inputs=None, *, env=None, plans=None, destination="."):
         context = FlyteContextManager.current_context()
         literals = TypeEngine.dict_to_literal_map(context, inputs or {}, task.python_interface.inputs).to_flyte_idl()
-        env = {"TEST_SHARED": str(self.shared), **(env or {})}
+        # Set this variable to run every test on spawned ranks.
+        start_method = {"FLYTE_MULTIGPU_START_METHOD": os.environ.get("FLYTE_MULTIGPU_START_METHOD", "")}
+        env = {"TEST_SHARED": str(self.shared), **start_method, **(env or {})}
         run = self.cluster.start(serialize(task, bundle_uri, destination), literals, env=env, plans=plans)
         return Job(self.cluster, task, run, bundle_uri)
 

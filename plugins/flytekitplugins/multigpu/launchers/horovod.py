@@ -1,13 +1,12 @@
 """Real `horovodrun`, with no sshd.
 
-horovodrun assigns the slots and hosts the rendezvous. The command that it starts for each rank is a stub, which prints
-the rank's `HOROVOD_*` variables and then waits. They travel over the agents' own connections, and each agent starts
+horovodrun assigns the slots and hosts the rendezvous. The command that it starts for each rank is a stub, which writes
+down the rank's `HOROVOD_*` variables. They travel over the agents' own connections, and each agent starts
 the task's command with them, in its own pod's environment.
 """
 
 from __future__ import annotations
 
-import asyncio
 import ipaddress
 import os
 import re
@@ -36,8 +35,7 @@ shift
 while [ "$1" = -o ]; do shift 2; done
 exec sh -c "$*"
 """
-# The agent holds the other end of the named pipe, so the stub cannot outlive it.
-_STUB = 'echo $(env | grep ^HOROVOD_) >> "$0"; read _ < "$1"'
+_STUB = 'echo $(env | grep ^HOROVOD_) >> "$0"'
 
 
 class HorovodLauncher(Launcher):
@@ -55,29 +53,30 @@ class HorovodLauncher(Launcher):
 
     async def open(self, pod: Pod, request: Open) -> Rendezvous:
         directory = pod.directory / "horovodrun"
-        slots, lifeline = _prepare_directory(directory), directory / "lifeline"
+        slots = _prepare_directory(directory)
         world_size = sum(seat.slots for seat in request.seats)
         command = (
             *(pod.invocation.launcher_command or ("horovodrun", "--gloo")),
             *("--disable-cache", "-np", str(world_size), "-H", _hosts(request.seats)),
             *("--network-interface", network.interface_of(request.address if request.seats[1:] else LOOPBACK) or "lo"),
-            *("sh", "-c", _STUB, str(slots), str(lifeline)),
+            *("sh", "-c", _STUB, str(slots)),
         )
         # It puts its whole environment on command lines, where secrets would show.
         environment = {"PATH": f"{directory}{os.pathsep}{os.defpath}"}
         output = ProcessLog("horovodrun", quiet="--verbose" not in command)
         driver = await pod.spawner.start(horovodrun.__name__, "horovodrun", output)
         driver.link.send(horovodrun.RunHorovodrun(command, environment))
+        answer = await driver.link.receive()
         driver.link.close()
-        while len(lines := slots.read_text().split("\n")[:-1]) < world_size:
-            if driver.process.status is not None:
-                words = await driver.last_words()
-                summary = f"horovodrun failed in pod {pod.identity.name}: {words.rpartition(chr(10))[2]}"
-                remedy = f"if Horovod was built without Gloo, or for another torch, {INSTALL_REMEDY}"
-                raise Failed(setup_error(summary, remedy).with_last_words(words))
-            await asyncio.sleep(0.005)
-        variables = [dict(re.findall(r"(HOROVOD_\w+)=(\S*)", line)) for line in lines]
-        return Rendezvous({"HOROVOD_GLOO_RENDEZVOUS_ADDR": request.address}, {v["HOROVOD_RANK"]: v for v in variables})
+        if not isinstance(answer, horovodrun.SlotsAssigned):
+            was_killed, words = await driver.process.wait() < 0, await driver.last_words()
+            summary = f"horovodrun failed in pod {pod.identity.name}: {words.rpartition(chr(10))[2]}"
+            remedy = f"if Horovod was built without Gloo, or for another torch, {INSTALL_REMEDY}"
+            raise Failed(setup_error(summary, remedy, recoverable=was_killed).with_last_words(words))
+        ranks = [dict(re.findall(r"(HOROVOD_\w+)=(\S*)", line)) for line in slots.read_text().splitlines()]
+        shared = dict(set.intersection(*(set(variables.items()) for variables in ranks)))
+        by_rank = {variables["HOROVOD_RANK"]: dict(variables.items() - shared.items()) for variables in ranks}
+        return Rendezvous({**shared, "HOROVOD_GLOO_RENDEZVOUS_ADDR": request.address}, by_rank)
 
     def rank_environment(self, pod: Pod, start: Start, rank: int) -> dict[str, str]:
         given = {**start.rendezvous.by_rank[str(rank)], **start.rendezvous.shared, "HOROVOD_HOSTNAME": start.seat.name}
@@ -102,8 +101,6 @@ def _prepare_directory(directory: Path) -> Path:
         directory.mkdir()
         (directory / "ssh").write_text(_SSH)
         (directory / "ssh").chmod(0o700)
-        os.mkfifo(directory / "lifeline")
-        os.open(directory / "lifeline", os.O_RDWR)  # Held until the agent exits.
     if shutil.which("ssh", path=directory) is None:
         raise Failed(setup_error(f"Programs cannot be run from {directory}.", "set TMPDIR to a volume without noexec."))
     (directory / "slots").write_text("")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -17,6 +18,11 @@ class RunHorovodrun(wire.Message):
     environment: dict[str, str]
 
 
+@dataclass(frozen=True)
+class SlotsAssigned(wire.Message):
+    pass
+
+
 def main(channel: child.Channel) -> None:
     from horovod.runner import launch
 
@@ -27,6 +33,9 @@ def main(channel: child.Channel) -> None:
     if shell := getattr(launch, "safe_shell_exec", None):
         shell.execute = _execute
     launch.run_commandline()
+    channel.send(SlotsAssigned())
+    while True:  # Its rendezvous server goes on in a thread, for the real ranks.
+        signal.pause()
 
 
 def _execute(command: str, *_: Any, **__: Any) -> int:

@@ -80,6 +80,7 @@ async def _run(
     except Exception:
         return await _report_own_fault(pod, is_lead)
     finally:
+        _ignore_signals()
         await pod.cancel_background()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(pod.tree.sweep(everything=True), _LAST_SWEEP_LIMIT)
@@ -152,6 +153,13 @@ def _handle_signals(pod: Pod, host: Host) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, init.STOP_SIGNALS)
     if pod.identity.folded:
         loop.add_reader(0, caller_is_gone)
+
+
+def _ignore_signals() -> None:
+    """The operator deletes pods as soon as the job has ended. That must not turn this pod's exit into a failure."""
+    for number in init.STOP_SIGNALS:
+        asyncio.get_running_loop().remove_signal_handler(number)
+        signal.signal(number, signal.SIG_IGN)
 
 
 async def _report_own_fault(pod: Pod, is_lead: bool) -> int:

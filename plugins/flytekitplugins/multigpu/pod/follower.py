@@ -76,7 +76,10 @@ class Follower:
                     return True
                 if isinstance(message, m.Dismiss):
                     await self._host.stop("failed")
-                    ending.exit_without_verdict(self._pod, message.reason)
+                    if self._host.leaving:
+                        ending.exit_without_verdict(self._pod, message.reason)
+                    # Otherwise it waits: its container would be started again, and would displace its successor.
+                    self._obstacle = f"it turned this pod away, because {message.reason}"
                     return True
                 self._host.handle(message)
             return False
