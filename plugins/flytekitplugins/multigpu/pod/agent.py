@@ -85,11 +85,6 @@ async def _run(
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(pod.tree.sweep(everything=True), _LAST_SWEEP_LIMIT)
         shutil.rmtree(pod.directory, ignore_errors=True)
-        # The first pod to exit gets the others a SIGTERM, and closing the loop would make that fatal again.
-        signal.pthread_sigmask(signal.SIG_BLOCK, init.STOP_SIGNALS)
-        for number in init.STOP_SIGNALS:
-            asyncio.get_running_loop().remove_signal_handler(number)
-            signal.signal(number, signal.SIG_IGN)
 
 
 def _assemble(job: JobRequest, invocation: Invocation, folded_index: int | None) -> tuple[Pod, Failure | None]:
@@ -157,6 +152,7 @@ def _handle_signals(pod: Pod, host: Host) -> None:
 
 def _ignore_signals() -> None:
     """The operator deletes pods as soon as the job has ended. That must not turn this pod's exit into a failure."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, init.STOP_SIGNALS)
     for number in init.STOP_SIGNALS:
         asyncio.get_running_loop().remove_signal_handler(number)
         signal.signal(number, signal.SIG_IGN)
