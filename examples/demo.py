@@ -36,6 +36,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="multigpu-demo-") as state:
         os.environ["DEV_CLUSTER_STATE"] = state
         os.environ["FLYTECTL_CONFIG"] = f"{state}/config.yaml"
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The pods share this machine, which may have too few for four ranks.
+        os.environ["GRPC_VERBOSITY"] = "ERROR"
         os.environ["VIRTUAL_ENV"] = sys.prefix
         os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
         logs = None
