@@ -26,6 +26,13 @@ class Log:
 
 
 @dataclass(frozen=True)
+class Wake:
+    """Asks for `Coordinator.woken` at this time."""
+
+    at: float
+
+
+@dataclass(frozen=True)
 class Store:
     """Answered by `Coordinator.stored`."""
 
@@ -39,4 +46,4 @@ class Finish:
     verdict: Verdict
 
 
-Action = Send | Disconnect | Log | Store | Finish
+Action = Send | Disconnect | Log | Wake | Store | Finish

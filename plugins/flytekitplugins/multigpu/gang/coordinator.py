@@ -8,7 +8,7 @@ from ..settings.values import format_duration
 from ..wire import Message
 from . import diagnoses
 from . import messages as m
-from .actions import Action, Disconnect, Finish, Log, Send, Store
+from .actions import Action, Disconnect, Finish, Log, Send, Store, Wake
 from .forming import Forming
 from .hangs import HangWatch
 from .restarts import RestartBudget
@@ -18,6 +18,8 @@ from .vetting import Vetting
 
 # How long a killed rank may take to disappear. Freeing a GPU's memory alone can take many seconds.
 KILL_PATIENCE = 60.0
+_SMALL_JOB = 32
+_LOOK_GAP_PER_POD = 0.0002
 _FIRST_WAITING_NOTICE = 10.0
 _LONGEST_NOTICE_GAP = 120.0
 
@@ -35,6 +37,8 @@ class Coordinator:
         self._budget = RestartBudget(settings.max_restarts)
         self._forming: Forming | None = Forming(settings, self.roster, now)
         self._next_notice = now + _FIRST_WAITING_NOTICE
+        self._next_look = self._wake_at = now
+        self._leavers: list[Member] = []
         self._round: Round | None = None
         self._code: tuple[str, str | None] | None = None
         self._verdict: m.Verdict | None = None
@@ -72,6 +76,10 @@ class Coordinator:
         """A pod that cannot connect has left word in the blob store."""
         self.roster.last_steps[index] = step
 
+    def woken(self, now: float) -> list[Action]:
+        self._next_look = now
+        return self._advance(now)
+
     def stored(self, now: float, verdict: m.Verdict) -> list[Action]:
         self._stored = verdict
         return self._advance(now)
@@ -102,7 +110,7 @@ class Coordinator:
             self._actions += self._round.watch.handle(now, index, message)
         if self._verdict is None:
             self._actions += self._vetting.handle(now, index, message)
-        # Heartbeats are most of the traffic, and a look at every pod for each of them would be quadratic.
+        # Heartbeats are most of the traffic, and decide nothing.
         return self._drain() if isinstance(message, m.Heartbeat) else self._advance(now)
 
     def tick(self, now: float) -> list[Action]:
@@ -147,6 +155,7 @@ class Coordinator:
 
     def _on_leaving(self, now: float, member: Member) -> None:
         member.leaving = True
+        self._leavers.append(member)
         round = self._round
         failure = diagnoses.preempted(member, round.unfinished_on(member.index) if round else ())
         is_lead = member is self.roster.lead
@@ -199,7 +208,7 @@ class Coordinator:
             self._conclude(now, self._vetting.failure)
         if self._round:
             self._advance_round(now, self._round)
-        if self._forming:
+        if self._forming and self._may_look_at_every_pod(now):
             self._advance_forming(now, self._forming)
         if self._verdict is None:
             self._dismiss_leavers()
@@ -207,6 +216,17 @@ class Coordinator:
             self._finished = True
             self._actions.append(Finish(self._stored))
         return self._drain()
+
+    def _may_look_at_every_pod(self, now: float) -> bool:
+        """In a large job, a look for each pod's each message would be quadratic. They are taken together instead."""
+        pods = self._settings.job.pods
+        if now >= self._next_look:
+            self._next_look = now + (pods * _LOOK_GAP_PER_POD if pods > _SMALL_JOB else 0.0)
+            return True
+        if self._wake_at != self._next_look:
+            self._wake_at = self._next_look
+            self._actions.append(Wake(self._next_look))
+        return False
 
     def _advance_round(self, now: float, round: Round) -> None:
         if round.manner is None:
@@ -273,7 +293,8 @@ class Coordinator:
     def _dismiss_leavers(self) -> None:
         """A leaving pod stays until the round's fate is known: if that is a verdict, it may exit cleanly."""
         round = self._round
-        for member in [member for member in self.roster.members.values() if member.leaving]:
+        self._leavers = [member for member in self._leavers if self.roster.members.get(member.index) is member]
+        for member in {member.index: member for member in self._leavers}.values():
             if not (round and round.manner and member.index in round.seats):
                 self._actions.append(Send(member.index, m.Dismiss("it got SIGTERM")))
                 self._actions.append(Disconnect(member.index))

@@ -69,7 +69,7 @@ class Round:
     def cause_is_known(self, now: float) -> bool:
         return self.failure is not None and (
             self.failure.role == "cause"
-            or len(self.finished | self.failed) == self.world_size
+            or len(self.finished) + len(self.failed) >= self.world_size
             or now >= self.first_failed_at + WAIT_FOR_CAUSE
         )
 

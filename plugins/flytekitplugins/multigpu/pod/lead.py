@@ -121,6 +121,9 @@ class Lead:
     def _receive(self, index: int, message: wire.Message) -> None:
         self._carry_out(self._coordinator.received(time.monotonic(), index, message))
 
+    def _wake(self) -> None:
+        self._carry_out(self._coordinator.woken(time.monotonic()))
+
     def _carry_out(self, decided: list[actions.Action]) -> None:
         for action in decided:
             match action:
@@ -132,6 +135,8 @@ class Lead:
                     self._links.pop(index).close()
                 case actions.Log(text, warning):
                     (log.warning if warning else log.info)(text)
+                case actions.Wake(at):
+                    asyncio.get_running_loop().call_later(at - time.monotonic(), self._wake)
                 case actions.Store(verdict):
                     self._pod.background(self._store(verdict))
                 case actions.Finish(verdict):

@@ -1,0 +1,100 @@
+"""Real agents in network namespaces: forming, re-forming and diagnosing a hang as the job grows. Needs root.
+
+python benchmarks/scale.py [--json FILE] [16 64 128]
+"""
+
+# ruff: noqa: E402
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent.resolve()
+sys.path.insert(0, str(HERE.parent / "dev-cluster"))
+
+import click
+from flyteidl.core.tasks_pb2 import TaskTemplate
+
+from devcluster import Cluster, PodPlan
+from devcluster.waiting import wait_until
+from flytekitplugins.multigpu import Timeouts
+from flytekitplugins.multigpu.settings.job import JobRequest
+from flytekitplugins.multigpu.tasks.kubeflow import pytorch_job
+
+HANG = 8
+
+
+def start(cluster, shared, pods, startup, plans=None):
+    job = JobRequest("single", "pytorch", pods, pods, max_restarts=2, timeouts=Timeouts(hang=HANG, startup=startup))
+    task = ["pyflyte-execute", "--output-prefix", "{{.outputPrefix}}"]
+    arguments = ["python", str(HERE / "light_pod.py"), *job.agent_command()[1:], *task]
+    template = TaskTemplate(id={"name": "light"}, type="pytorch", task_type_version=1, container={"args": arguments})
+    template.custom.update(pytorch_job(job, None))
+    return cluster.start(template, env={"BENCH_DIRECTORY": str(shared), "PYTHONPATH": str(HERE)}, plans=plans)
+
+
+def timings(cluster, shared, pods):
+    began, run = time.monotonic(), start(cluster, shared, pods, startup=600)
+    lead = run.pod("worker-0")
+
+    def all_running(round):
+        def probe():
+            file = shared / f"round-{round}"
+            times = file.read_text().split() if file.exists() else []
+            return len(times) == pods and max(map(float, times))
+
+        return wait_until(probe, 300, lead.log)
+
+    def order(round, text):
+        time.sleep(2)
+        (shared / "order").write_text(text)
+        (shared / "order").rename(shared / f"order-{round}")
+
+    forming = all_running(0) - began
+    order(0, "crash")
+    reforming = all_running(1) - float((shared / "fault-0").read_text())
+    order(1, "hang")
+    verdict = lead.wait_for_log(r"Restarting \(2 of 2\) after (.*)", 300)[1]
+    diagnosing = time.monotonic() - float((shared / "fault-1").read_text()) - HANG
+    all_running(2)
+    order(2, "finish")
+    if not (run.wait(300).succeeded and re.match(rf"RankHung: rank {pods - 2} on pod \S+-{pods - 2} ", verdict)):
+        raise click.ClickException(lead.log())
+    return {"forming": forming, "re-forming": reforming, "diagnosing": diagnosing}
+
+
+def names_the_unreachable_pod(cluster, shared, pods, startup):
+    """That pod can still write to the blob store, so the error must say what it could not reach."""
+    run = start(cluster, shared, pods, startup, plans={"worker-7": PodPlan(hold=True)})
+    run.pod("worker-7").disconnect(run.pod("worker-0"))
+    run.pod("worker-7").release()
+    error = run.wait(300 + startup).error
+    named = re.findall(r"^  \S+-(worker-\d+): (cannot connect|.*)", error.message, re.MULTILINE)
+    return (error.code, named) == ("StartupTimeout", [("worker-7", "cannot connect")])
+
+
+@click.command(help=__doc__)
+@click.option("--json", "json_file", type=click.Path(path_type=Path), help="Add the timings to this file.")
+@click.argument("sizes", nargs=-1, type=click.IntRange(min=8))
+def main(json_file, sizes):
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    click.echo(
+        "| Pods | Forming | Re-forming | Hang verdict, past the limit | Unreachable pod |\n|---|---|---|---|---|"
+    )
+    for pods in sizes or (16, 64, 128):
+        with tempfile.TemporaryDirectory() as name, Cluster(Path(name), isolate=True, system_retries=0) as cluster:
+            taken = timings(cluster, Path(name), pods)
+            named = names_the_unreachable_pod(cluster, Path(name), pods, startup=taken["forming"] + 12)
+        cells = [f"{seconds:.2f} s ({1000 * seconds / pods:.0f} ms a pod)" for seconds in taken.values()]
+        click.echo(f"| {pods} | {' | '.join(cells)} | {'named' if named else 'NOT NAMED'} |")
+        if json_file:
+            figures = json.loads(json_file.read_text()) if json_file.exists() else {}
+            figures.setdefault("Scale", {})[str(pods)] = taken
+            json_file.write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()
