@@ -2,18 +2,23 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
+TOOLS := .venv/platform-tools
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint
+.PHONY: demo test test-platform lint
 
 demo: .venv/.horovod
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev .venv/.horovod
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# Against a real kube-apiserver and MinIO on loopback, and through the images' install steps.
+test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod
+	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/pytest --numprocesses 2 --dist loadfile tests/platform/real $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -37,4 +42,17 @@ $(BIN)/python:
 .venv/.dev: .venv/.plugin
 	@echo "==> Installing what the tests and examples need (about two minutes)"
 	$(BIN)/pip install --editable '.[horovod,examples,dev]' $(TORCH)
+	@touch $@
+
+$(TOOLS)/.installed: | $(BIN)/python
+	@command -v micromamba >/dev/null || { \
+		echo "test-platform takes kube-apiserver, etcd and MinIO from conda-forge, and needs micromamba for that."; \
+		echo "Install it (see the Mamba project's documentation), put it on PATH, and run this again."; \
+		echo "'make test' does not need it."; exit 1; }
+	@echo "==> Installing kube-apiserver, etcd, MinIO and uv (under a minute, 800 MB)"
+	rm -rf $(TOOLS)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(TOOLS) --override-channels --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd minio-server
+	$(BIN)/pip install --quiet --target $(TOOLS)/uv uv==0.13.7
+	ln -s ../uv/bin/uv $(TOOLS)/bin/uv
 	@touch $@

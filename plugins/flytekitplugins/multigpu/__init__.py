@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .settings.timeouts import Timeouts as Timeouts
     from .tasks.elastic_torch import ElasticTorch as ElasticTorch
     from .tasks.horovod_job import HorovodJob as HorovodJob
+    from .tasks.image import multigpu_image as multigpu_image
     from .tasks.kubeflow import CleanPodPolicy as CleanPodPolicy
     from .tasks.kubeflow import Launcher as Launcher
     from .tasks.kubeflow import RestartPolicy as RestartPolicy
@@ -30,6 +31,7 @@ _HOMES = {
     "SafeHorovod": "tasks.safe_horovod",
     "Timeouts": "settings.timeouts",
     "Worker": "tasks.kubeflow",
+    "multigpu_image": "tasks.image",
 }
 
 if not TYPE_CHECKING:

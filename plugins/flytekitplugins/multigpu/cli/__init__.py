@@ -10,6 +10,7 @@ import click
 _COMMANDS = {
     "cache": "cache",
     "doctor": "doctor",
+    "explain": "explain",
     "fast-execute": "fast_execute",
     "install-horovod": "install_horovod",
     "pod": "pod",

@@ -17,7 +17,9 @@ T = TypeVar("T")
 PREFIX = "FLYTE_MULTIGPU_"
 DEFAULT_MAX_RESTARTS = 3
 DEFAULT_CHECK_TIMEOUT = 120.0
+FORCE_REPORT_ONLY = f"{PREFIX}FORCE_REPORT_ONLY"
 VARIABLES = (
+    FORCE_REPORT_ONLY,
     *(f"{PREFIX}TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES),
     *(PREFIX + name for name in ("MAX_RESTARTS", "REPORT_ONLY", "START_METHOD", "LOG_DIR", "SCRATCH_DIR")),
     *(PREFIX + name for name in ("GUARD", "SKIP_CHECKS", "HEALTH_CHECKS", "CHECK_TIMEOUT")),
@@ -59,18 +61,24 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         platform = _read(environ, name, parse)
         return next(value for value in (chosen, platform, default) if value is not None)
 
+    report_only = choose(job.report_only, "REPORT_ONLY", parse_switch, False)
     default_restarts = 0 if job.launcher == "single" else DEFAULT_MAX_RESTARTS
     return Settings(
         job=job,
         limits=Limits().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
         max_restarts=choose(job.max_restarts, "MAX_RESTARTS", parse_count, default_restarts),
-        report_only=choose(job.report_only, "REPORT_ONLY", parse_switch, False),
+        report_only=forces_report_only(environ) or report_only,
         start_method=choose(job.start_method, "START_METHOD", _parse_start_method, "forkserver"),
         skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),
         platform_checks=choose(None, "HEALTH_CHECKS", parse_names, ()),
         log_dir=_read(environ, "LOG_DIR", str),
         check_timeout=choose(None, "CHECK_TIMEOUT", partial(to_seconds, "check_timeout"), DEFAULT_CHECK_TIMEOUT),
     )
+
+
+def forces_report_only(environ: Mapping[str, str]) -> bool:
+    """The one variable that wins over a task's author. It can only ever switch killing off. Raises SettingError."""
+    return bool(_read(environ, FORCE_REPORT_ONLY.removeprefix(PREFIX), parse_switch))
 
 
 def unknown_variables(environ: Mapping[str, str], also_known: Iterable[str] = ()) -> list[str]:

@@ -1,0 +1,24 @@
+# For the flyte-core chart, v1.16.8. Pass it after your own values.
+# Helm replaces lists: copy into these any plugins and variables that your own values have.
+# The chart gives FlytePropeller every right. If you have narrowed that, apply manifests/rbac.yaml too.
+configmap:
+  enabled_plugins:
+    tasks:
+      task-plugins:
+        enabled-plugins: [container, sidecar, k8s-array, connector-service, echo, pytorch, mpi]
+        default-for-task-types:
+          pytorch: pytorch
+          mpi: mpi
+
+  # Flyte refuses a task that asks for more. Set these to your largest node.
+  task_resource_defaults:
+    task_resources:
+      limits: {cpu: 192, memory: 2Ti, gpu: 8}
+
+  k8s:
+    plugins:
+      k8s:
+        default-pod-template-name: flyte-multigpu
+        # For the first days of a roll-out. These come last in a pod's environment, so that no task can undo them.
+        # default-env-vars:
+        #   - FLYTE_MULTIGPU_FORCE_REPORT_ONLY: "true"

@@ -1,0 +1,72 @@
+"""`flyte-multigpu explain`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import click
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command("explain")
+@click.argument("file", type=_FILE)
+@click.argument("task")
+@click.option("--pod-template", type=_FILE, help="The cluster's PodTemplate, as YAML, to lay under the task's pods.")
+@click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with whole pod specs.")
+def command(file: Path, task: str, pod_template: Path | None, strict: bool, as_json: bool) -> None:
+    """Show the pods, settings and deadlines of TASK in FILE.
+
+    Imports FILE. Contacts no cluster and builds no image. FLYTE_MULTIGPU_* variables in this shell stand in for the
+    platform's.
+    """
+    # These load flytekit, which `flyte-multigpu --help` should not wait for.
+    from ..explain.explanation import explain
+    from ..explain.loading import CannotExplain, load_task
+
+    base = _pod_spec_in(pod_template) if pod_template else None
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            try:
+                loaded = load_task(file, task)
+            except CannotExplain:
+                raise
+            except (Exception, SystemExit) as error:
+                raise CannotExplain(_import_failure(file, error)) from error
+            explanation = explain(loaded, os.environ, base)
+    except CannotExplain as error:
+        raise click.ClickException(str(error)) from error
+    click.echo(json.dumps(explanation.document(), indent=2) if as_json else explanation.text())
+    sys.exit(int(strict and bool(explanation.warnings)))
+
+
+def _import_failure(file: Path, error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [f", at line {frame.lineno}" for frame in frames if Path(frame.filename) == file.resolve()]
+    text = f"{file} cannot be imported{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+    if isinstance(error, ModuleNotFoundError):
+        text += ". Registration needs it too: install it, or import it inside the task"
+    return f"{text.rstrip('.')}."
+
+
+def _pod_spec_in(file: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        documents = [each for each in yaml.safe_load_all(file.read_bytes()) if isinstance(each, dict)]
+        (spec,) = [each["template"]["spec"] for each in documents if each.get("kind") == "PodTemplate"]
+        if all(isinstance(container["name"], str) for container in spec["containers"]):
+            return dict(spec)
+    except (yaml.YAMLError, KeyError, TypeError, ValueError):
+        pass
+    raise click.BadParameter(
+        f"{file} must hold exactly one PodTemplate, as `kubectl get podtemplate NAME --output yaml` prints it.",
+        param_hint="--pod-template",
+    )

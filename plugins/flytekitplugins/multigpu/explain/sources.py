@@ -1,0 +1,78 @@
+"""Each setting in force, and who chose it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..settings import platform
+from ..settings.job import JobRequest
+from ..settings.platform import PREFIX, Settings
+from ..settings.timeouts import TIMEOUT_NAMES, Limits, to_seconds
+from ..settings.values import format_duration
+from ..variables import problems
+
+_DEFAULT = "default"
+_AUTHOR = "the task's config"
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    value: str
+    source: str
+
+
+class Variables:
+    """A pod's `FLYTE_MULTIGPU_*` variables. Of the places that set one, the last wins."""
+
+    def __init__(self, places: Sequence[tuple[str, Mapping[str, str]]]) -> None:
+        self.values: dict[str, str] = {}
+        self._places: dict[str, str] = {}
+        for place, values in places:
+            for name in (name for name in values if name.startswith(PREFIX)):
+                self.values[name], self._places[name] = str(values[name]), place
+
+    def source(self, name: str) -> str | None:
+        return f"{name} in {self._places[name]}" if self.values.get(name, "").strip() else None
+
+
+def settings_in_force(settings: Settings, variables: Variables) -> list[Setting]:
+    job = settings.job
+
+    def setting(name: str, value: object, chosen: object) -> Setting:
+        source = _AUTHOR if chosen is not None else variables.source(PREFIX + name.upper())
+        return Setting(name, str(value), source or _DEFAULT)
+
+    report_only = setting("report_only", settings.report_only, job.report_only)
+    if platform.forces_report_only(variables.values):
+        report_only = Setting("report_only", "True", f"{variables.source(platform.FORCE_REPORT_ONLY)}, over any task")
+    rows = [
+        *(_limit(name, settings.limits, job, variables) for name in TIMEOUT_NAMES),
+        setting("max_restarts", settings.max_restarts, job.max_restarts),
+        report_only,
+        setting("start_method", settings.start_method, job.start_method),
+        setting("skip_checks", ", ".join(settings.skip_checks) or "none", job.skip_checks),
+    ]
+    checks = [(job.user_checks, _AUTHOR), (settings.platform_checks, variables.source(f"{PREFIX}HEALTH_CHECKS"))]
+    rows += [Setting("health_checks", ", ".join(names), source) for names, source in checks if names and source]
+    shown = {*(f"TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES), *(row.name.upper() for row in rows)}
+    shown.add(platform.FORCE_REPORT_ONLY.removeprefix(PREFIX))
+    for variable, value in sorted(variables.values.items()):
+        name, source = variable.removeprefix(PREFIX), variables.source(variable)
+        if source and name not in shown and not problems({variable: value}):
+            rows.append(Setting(name.lower(), value, source))
+    return rows
+
+
+def _limit(name: str, limits: Limits, job: JobRequest, variables: Variables) -> Setting:
+    variable = f"{PREFIX}TIMEOUT_{name.upper()}"
+    if name in job.timeouts.explicit():
+        asked, source = job.timeouts.explicit()[name], _AUTHOR
+    elif from_variable := variables.source(variable):
+        asked, source = to_seconds(name, variables.values[variable]), from_variable
+    else:
+        asked, source = getattr(Limits(), name), _DEFAULT
+    if asked != getattr(limits, name) and (other := {"hang": "collective", "collective": "hang"}.get(name)):
+        source = f"follows {other}, in place of {format_duration(asked)} ({source})"
+    return Setting(f"timeouts.{name}", format_duration(getattr(limits, name)), source)
