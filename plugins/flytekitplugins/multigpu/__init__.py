@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import checkpoints as checkpoints
+    from .sections import slow_section as slow_section
     from .settings.timeouts import Timeouts as Timeouts
     from .tasks.elastic_torch import ElasticTorch as ElasticTorch
+    from .tasks.guarded import Guarded as Guarded
     from .tasks.horovod_job import HorovodJob as HorovodJob
     from .tasks.image import multigpu_image as multigpu_image
     from .tasks.kubeflow import CleanPodPolicy as CleanPodPolicy
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "CleanPodPolicy": "tasks.kubeflow",
     "ElasticTorch": "tasks.elastic_torch",
+    "Guarded": "tasks.guarded",
     "HorovodJob": "tasks.horovod_job",
     "JobFailed": "tasks.local",
     "Launcher": "tasks.kubeflow",
@@ -32,6 +35,7 @@ _HOMES = {
     "Timeouts": "settings.timeouts",
     "Worker": "tasks.kubeflow",
     "multigpu_image": "tasks.image",
+    "slow_section": "sections",
 }
 
 if not TYPE_CHECKING:

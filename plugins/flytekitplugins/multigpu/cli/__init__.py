@@ -14,6 +14,7 @@ _COMMANDS = {
     "fast-execute": "fast_execute",
     "install-horovod": "install_horovod",
     "pod": "pod",
+    "stacks": "stacks",
 }
 
 

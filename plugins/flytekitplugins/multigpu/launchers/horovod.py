@@ -44,12 +44,7 @@ class HorovodLauncher(Launcher):
     task_modules = ("flytekitplugins.multigpu.tasks.safe_horovod", "flytekitplugins.multigpu.tasks.horovod_job")
 
     def pod_environment(self, settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
-        # Gloo's 30 s also covers the rendezvous, so it would end any job whose ranks start unevenly.
-        patience = str(int(min(max(settings.limits.startup, settings.limits.collective), 10**6)) + 1)
-        return {
-            **defaults.thread_limit(settings, environ),
-            **defaults.unless_set(environ, {"HOROVOD_GLOO_TIMEOUT_SECONDS": patience}),
-        }
+        return defaults.thread_limit(settings, environ)
 
     async def open(self, pod: Pod, request: Open) -> Rendezvous:
         directory = pod.directory / "horovodrun"

@@ -12,6 +12,7 @@ from .. import wire
 from ..gang import actions, diagnoses
 from ..gang import messages as m
 from ..gang.coordinator import Coordinator
+from ..gang.hangs.wording import worst_case
 from ..gang.roster import LOOPBACK
 from . import ending, network
 from .context import Pod
@@ -37,6 +38,7 @@ class Lead:
     async def run(self) -> None:
         pod = self._pod
         log.info(f"Limits: {pod.settings.limits}. Restarts in place: at most {pod.settings.max_restarts}.")
+        log.info(worst_case(pod.settings))
         if pod.settings.job.layout != "single" and not await self._open_to_pods():
             await ending.settle_and_exit(pod, m.Verdict(diagnoses.lead_lost(pod.identity.name, "it started again")))
             return

@@ -11,9 +11,10 @@ from pathlib import Path
 from ..child import Channel
 from ..failure import Failure
 from ..gang.messages import RankFinished, RoundFailed
-from . import checkpointing, errors, frames, watching
+from . import checkpointing, errors, frames
 from .flytekit_hooks import Execution, FlytekitRun
 from .messages import EXCEPTIONS_VARIABLE, IN_RANK_VARIABLE, RankAssignment
+from .watching import assembly as watching
 
 
 def main(channel: Channel) -> None:

@@ -29,7 +29,11 @@ class Frame(NamedTuple):
         return f"{self.file}:{self.line}, in {self.function}" + (f": {source}" if source else "")
 
 
-def _ownership(file: str) -> int:
+def is_plugin(file: str) -> bool:
+    return file.startswith(_OWN_PACKAGE)
+
+
+def ownership(file: str) -> int:
     """2 for the user's code; 1 for a package, which is the user's if the code is baked in; 0 for machinery."""
     if file.startswith(("<frozen", "<string>", _OWN_PACKAGE)):
         return 0
@@ -39,8 +43,8 @@ def _ownership(file: str) -> int:
 
 
 def users_frame(innermost_first: Sequence[Frame]) -> Frame | None:
-    best = max(innermost_first, key=lambda frame: _ownership(frame.file), default=None)
-    return best if best and _ownership(best.file) else None
+    best = max(innermost_first, key=lambda frame: ownership(frame.file), default=None)
+    return best if best and ownership(best.file) else None
 
 
 def frames_in_dump(dump: str) -> list[Frame]:

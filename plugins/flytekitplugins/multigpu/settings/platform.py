@@ -62,6 +62,7 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         return next(value for value in (chosen, platform, default) if value is not None)
 
     report_only = choose(job.report_only, "REPORT_ONLY", parse_switch, False)
+    _read(environ, "GUARD", parse_switch)
     default_restarts = 0 if job.launcher == "single" else DEFAULT_MAX_RESTARTS
     return Settings(
         job=job,

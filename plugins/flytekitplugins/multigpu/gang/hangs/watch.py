@@ -1,0 +1,154 @@
+"""Watches one round. Pulses raise a suspicion; only fresh testimony from every pod can confirm it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+from ...failure import Failure
+from ...settings.platform import Settings
+from ...settings.values import format_duration
+from ...wire import Message
+from ..actions import Action, Log, Send
+from ..messages import RoundFailed, Seat
+from .analysis import Finding, assess
+from .reports import Inquire, Overview, OverviewWanted, Pulse, RankState, Stack, Testimony, settle_time
+from .wording import Scene
+
+# For `total` and for an overview, which go ahead without a pod that is slow. A hang verdict waits for every pod.
+PATIENCE = 5.0
+_LONGEST_INQUIRY = 60.0
+# An analysis of this many ranks each second takes a few per cent of a core.
+_RANKS_PER_SECOND = 2000
+
+
+@dataclass
+class _Inquiry:
+    number: int
+    began: float
+    unheard: set[int]
+    stacks: list[Stack] = field(default_factory=list)
+
+
+class HangWatch:
+    """Lives from the start of a round's ranks until the round fails or is told to stop."""
+
+    def __init__(self, settings: Settings, round: int, seats: tuple[Seat, ...], now: float, total_at: float) -> None:
+        self._settings = settings
+        self._round = round
+        self._seats = {seat.index: seat for seat in seats}
+        self._total_at = total_at
+        self._settle = settle_time(settings.limits)
+        self._states = [RankState(rank) for seat in seats for rank in seat.ranks]
+        self._reported_at = dict.fromkeys(self._seats, now)
+        self._inquiry: _Inquiry | None = None
+        self._inquiries = 0
+        self._next_look = now
+        self._askers: set[int] = set()
+        self._told: set[tuple[str, bool]] = set()
+        self.failure: Failure | None = None
+        """Setting this ends the round."""
+        self.collectives = 0
+        """How far the round got. A failure that repeats no further on is not restarted."""
+
+    def handle(self, now: float, index: int, message: Message) -> list[Action]:
+        """Sees every message from every pod."""
+        if isinstance(message, Pulse | Testimony) and message.round == self._round:
+            self._record(now, index, message.states)
+        if isinstance(message, Testimony) and (inquiry := self._inquiry):
+            if (message.round, message.number) == (self._round, inquiry.number) and index in inquiry.unheard:
+                inquiry.unheard.remove(index)
+                inquiry.stacks += (stack for stack in message.stacks if self._are_on(index, stack.ranks))
+                return [] if inquiry.unheard else self._conclude(now, inquiry)
+        elif isinstance(message, OverviewWanted):
+            self._askers.add(index)
+            return self._inquire(now)
+        elif isinstance(message, RoundFailed) and message.round == self._round:
+            rank = message.failure.rank
+            if rank is not None and self._are_on(index, (rank,)) and message.failure.role == "cause":
+                self.collectives = self._states[rank].collectives
+        return []
+
+    def tick(self, now: float) -> list[Action]:
+        if inquiry := self._inquiry:
+            patience = PATIENCE if self._askers or now >= self._total_at else _LONGEST_INQUIRY
+            return self._conclude(now, inquiry) if now - inquiry.began >= patience else []
+        if now >= self._total_at:
+            return self._inquire(now)
+        if now < self._next_look:
+            return []
+        finding = assess(self._expected_at(now), self._settings.limits)
+        self._next_look = now + min(len(self._states) / _RANKS_PER_SECOND, self._time_to_next_mark(finding))
+        if finding is None or not finding.worrying:
+            # Work that comes and goes must not make one long wait look like many.
+            if finding is None or max(finding.lasted, finding.waited) < finding.warn_at:
+                self._told.clear()
+            return []
+        return self._inquire(now) if self._news(finding) else []
+
+    def _time_to_next_mark(self, finding: Finding | None) -> float:
+        if finding is None or finding.overdue:
+            return math.inf
+        return (finding.limit if finding.worrying else finding.warn_at) - finding.lasted
+
+    def _are_on(self, index: int, ranks: tuple[int, ...]) -> bool:
+        return index in self._seats and all(rank in self._seats[index].ranks for rank in ranks)
+
+    def _record(self, now: float, index: int, states: tuple[RankState, ...]) -> None:
+        if index in self._seats and [state.rank for state in states] == list(self._seats[index].ranks):
+            self._states[states[0].rank : states[-1].rank + 1] = states
+            self._reported_at[index] = now
+            self.collectives = max(self.collectives, *(state.collectives for state in states))
+
+    def _expected_at(self, now: float) -> list[RankState]:
+        """The states as they would be now, if nothing had changed since they were reported."""
+        return [
+            self._aged(self._states[rank], now - self._reported_at[index])
+            for index, seat in self._seats.items()
+            for rank in seat.ranks
+        ]
+
+    def _aged(self, state: RankState, by: float) -> RankState:
+        # A pod speaks up when a rank stops moving, so its silence means that the rank still moves.
+        stalled = by if state.still >= self._settle or state.section else 0.0
+        if not stalled and min(state.since_section, state.since_lone_work) == math.inf:
+            return state
+        section = state.section and replace(state.section, age=state.section.age + by)
+        ages = (state.still + stalled, state.quiet + stalled, state.since_lone_work + by, state.since_section + by)
+        rest = (state.condition, state.joined, state.waits, state.entered, section, state.collectives, state.work)
+        return RankState(state.rank, *ages, *rest)
+
+    def _news(self, finding: Finding) -> bool:
+        return finding.worrying and (finding.limit_name, finding.overdue) not in self._told
+
+    def _inquire(self, now: float) -> list[Action]:
+        if self._inquiry:
+            return []
+        self._inquiries += 1
+        self._inquiry = _Inquiry(self._inquiries, now, set(self._seats))
+        return [Send(index, Inquire(self._round, self._inquiries)) for index in self._seats]
+
+    def _conclude(self, now: float, inquiry: _Inquiry) -> list[Action]:
+        self._inquiry = None
+        limits = self._settings.limits
+        scene = Scene(tuple(self._seats.values()), self._states, inquiry.stacks, inquiry.unheard)
+        actions: list[Action] = [Send(index, Overview(scene.overview())) for index in sorted(self._askers)]
+        self._askers.clear()
+        finding = None if inquiry.unheard else assess(self._states, limits)
+        if finding and finding.overdue and not self._settings.report_only:
+            self.failure = scene.failure(finding)
+            self.collectives = max(state.collectives for state in self._states)
+        elif now >= self._total_at:
+            self.failure = scene.task_timeout(limits.total, finding)
+        elif finding and self._news(finding):
+            self._told.add((finding.limit_name, finding.overdue))
+            actions.append(Log(f"{self._outlook(finding)}\n{scene.failure(finding).text()}", warning=True))
+        return actions
+
+    def _outlook(self, finding: Finding) -> str:
+        if self._settings.report_only:
+            return f"{'A hang' if finding.overdue else 'Possible hang'}. report_only is set, so the ranks go on."
+        if finding.limit == math.inf:
+            return "Possible hang. It has no limit, so the ranks go on."
+        left = format_duration(finding.limit - finding.lasted)
+        return f"Possible hang. Unless it ends, the ranks are stopped in {left}."

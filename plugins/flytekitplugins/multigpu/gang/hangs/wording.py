@@ -1,0 +1,210 @@
+"""A finding, put into words that stay short however many ranks there are."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from ...failure import Failure, name_ranks, name_some
+from ...settings.platform import Settings
+from ...settings.values import format_duration
+from .. import diagnoses
+from ..messages import Seat
+from .analysis import Finding
+from .reports import WORLD, RankState, Stack, Wait, unpack_ranks
+
+_MOST_IN_ERROR = 8
+_MOST_IN_OVERVIEW = 200
+_DECLARE = "If the wait is intended, put it in `with slow_section(name, timeout=...)`"
+_CONDITIONS = {
+    "starting": "is still starting",
+    "returned": "has returned from the task and is storing its outputs",
+    "finished": "has returned from the task",
+    "silent": "is in native code that holds the GIL",
+    "stopped": "is stopped by SIGSTOP or a debugger",
+}
+
+
+def worst_case(settings: Settings) -> str:
+    """How long hangs can hold the GPUs in one attempt. A round that ends at `collective` is the last."""
+    limits, rounds = settings.limits, settings.max_restarts + 1
+    waits = () if settings.job.launcher == "single" else (limits.hang, limits.collective, limits.startup)
+    repeated = max((limits.idle, *waits[:1]))
+    seconds = max((repeated, *waits)) + (repeated * (rounds - 1) if rounds > 1 else 0)
+    seconds = min(math.inf if settings.report_only else seconds, limits.total)
+    if seconds == math.inf:
+        return "With these settings, some hangs are reported but never ended."
+    return f"Worst case over all restarts: {format_duration(seconds)} spent hanging, slow sections aside."
+
+
+class Scene:
+    """Every rank's state and stack at one moment."""
+
+    def __init__(
+        self, seats: Sequence[Seat], states: Sequence[RankState], stacks: Iterable[Stack], unheard: Collection[int]
+    ) -> None:
+        """`unheard` holds the indexes of pods that did not answer."""
+        self._pod_of = {rank: seat.name for seat in seats for rank in seat.ranks}
+        self._states = states
+        self._unheard = {rank for seat in seats if seat.index in unheard for rank in seat.ranks}
+        merged: dict[Stack, set[int]] = defaultdict(set)
+        for stack in stacks:
+            merged[Stack((), stack.text, stack.location, stack.child)].update(stack.ranks)
+        self._stacks = [replace(stack, ranks=tuple(sorted(ranks))) for stack, ranks in merged.items()]
+
+    def failure(self, finding: Finding) -> Failure:
+        summary, remedy = self._explain(finding)
+        starting = finding.limit_name == "startup"
+        failure = Failure(
+            "StartupTimeout" if starting else "RankHung",
+            f"{summary} {self._name_limit(finding)}",
+            remedy,
+            origin="system" if starting else "user",
+            restartable=finding.limit_name not in ("startup", "collective"),
+        )
+        return self._located(failure, finding.culprits)
+
+    def task_timeout(self, limit: float, finding: Finding | None) -> Failure:
+        stalled = finding and finding.cause != "idle"
+        culprits = finding.culprits if finding and stalled else range(len(self._states))
+        failure = self._located(diagnoses.task_timeout(limit), culprits)
+        where = f" The line below is that of {self._who([failure.rank or 0])}." if failure.location else ""
+        return replace(failure, summary=failure.summary + where)
+
+    def overview(self) -> str:
+        return self._detail((), _MOST_IN_OVERVIEW)
+
+    def _located(self, failure: Failure, culprits: Sequence[int]) -> Failure:
+        blamed = set(culprits)
+        known = [stack for stack in self._stacks if stack.location and not blamed.isdisjoint(stack.ranks)]
+        # Among several suspects, the one that is somewhere else than the rest is the likeliest.
+        own = min((s for s in known if not s.child), key=lambda s: (len(s.ranks), s.ranks), default=None)
+        rank = min(blamed.intersection(own.ranks) if own else blamed)
+        children = dict.fromkeys(f"Its {s.child} is at {s.location}" for s in known if s.child and rank in s.ranks)
+        return replace(
+            failure,
+            location=own.location if own else "",
+            rank=rank,
+            pod=self._pod_of[rank],
+            notes=tuple(children)[:2],
+            detail=self._detail(blamed, _MOST_IN_ERROR),
+        )
+
+    def _who(self, ranks: Collection[int]) -> str:
+        pods = dict.fromkeys(self._pod_of[rank] for rank in ranks)
+        return f"{name_ranks(ranks)} on {'pod' if len(pods) == 1 else 'pods'} {name_some(pods, 3)}"
+
+    def _name_limit(self, finding: Finding) -> str:
+        limit = format_duration(finding.limit)
+        if finding.section_rank is not None and (section := self._states[finding.section_rank].section):
+            return f"The limit of slow_section({section.name!r}) on rank {finding.section_rank} is {limit}."
+        if finding.limit_name == "startup" and finding.cause == "working":
+            return f"The limit is {limit}, the longer of `startup` and `collective`."
+        return f"The `{finding.limit_name}` limit is {limit}."
+
+    def _explain(self, finding: Finding) -> tuple[str, str]:
+        who, lasted = self._who(finding.culprits), format_duration(finding.lasted)
+        limit = (
+            "the section's `timeout`" if finding.limit_name == "section" else f"`Timeouts({finding.limit_name}=...)`"
+        )
+        declare = f"If it only needs longer, raise {limit}."
+        if finding.limit_name in ("hang", "collective", "idle"):
+            declare = f"{_DECLARE}, or raise {limit}."
+        conditions = {self._states[rank].condition for rank in finding.culprits}
+        condition = _CONDITIONS.get(min(conditions)) if len(conditions) == 1 else None
+        aside = f" {'It' if len(finding.culprits) == 1 else 'Each'} {condition}." if condition else ""
+        look = "find out who stopped it." if conditions == {"stopped"} else "see what it waits for, in its stack below."
+        if finding.cause == "section":
+            return f"{who} stayed in a slow section for {lasted}.{aside}", f"{look} {declare}"
+        if finding.wait is None:
+            others = ", and no rank waits in a collective" if len(self._states) > 1 else ""
+            return f"{who} did no work (CPU, I/O or GPU) for {lasted}{others}.{aside}", f"{look} {declare}"
+
+        place, waited = _describe(finding.wait), format_duration(finding.waited)
+        if finding.cause == "network":
+            return (
+                f"Every member is inside {place}, and it has not ended in {waited}: {who}.",
+                "no rank is missing, so check the network between the pods, and their GPUs. NCCL_DEBUG=INFO helps.",
+            )
+        if finding.cause == "mismatch":
+            return (
+                f"Mismatched collectives: {self._factions(finding)}. They have waited for each other for {waited}.",
+                "make every rank call the same collectives in the same order. Look for one in a branch or a `try`.",
+            )
+        missed = self._missed(finding, place)
+        waiting = f"{name_ranks(finding.waiters)} waited {waited}"
+        if finding.cause == "working":
+            kinds = sorted({self._states[rank].work for rank in finding.culprits} - {""}) or ["other collectives"]
+            return (
+                f"{who} {missed} and is still busy ({', '.join(kinds)}), while {waiting}.{aside}",
+                f"if this is an endless loop, fix it. {declare}",
+            )
+        if conditions == {"finished"}:
+            return (
+                f"{who} {missed}, while {waiting}.{aside}",
+                "look for an early `return`, or unequal numbers of batches.",
+            )
+        return f"{who} {missed} and does no work, while {waiting}.{aside}", f"{look} {declare}"
+
+    def _missed(self, finding: Finding, place: str) -> str:
+        wait, state = finding.wait, self._states[finding.culprits[0]]
+        if wait is None or wait.kind == "join" or not state.joined:
+            return "never joined the group"
+        if wait.kind == "transfer":
+            return f"never answered {place}"
+        has_entered = 0 < wait.number <= state.entered.get(wait.group, 0) and not wait.by_name
+        return f"is holding up {place}" if has_entered else f"never arrived at {place}"
+
+    def _factions(self, finding: Finding) -> str:
+        ranks_in: dict[str, list[int]] = defaultdict(list)
+        for rank in (*finding.culprits, *finding.waiters):
+            ranks_in[_describe(self._states[rank].waits[0])].append(rank)
+        return "; ".join(f"{self._who(ranks)} in {place}" for place, ranks in list(ranks_in.items())[:3])
+
+    def _detail(self, culprits: Collection[int], most: int) -> str:
+        ranks_doing: dict[str, list[int]] = defaultdict(list)
+        for state in sorted(self._states, key=lambda state: state.rank not in culprits):
+            ranks_doing[self._activity(state)].append(state.rank)
+        lines = ["Ranks:", *(f"  {self._who(ranks)}: {text}" for text, ranks in list(ranks_doing.items())[:most])]
+        if len(ranks_doing) > most:
+            lines.append(f"  and {len(ranks_doing) - most} more states")
+
+        def interest(stack: Stack) -> tuple[object, ...]:
+            innocent = not any(rank in culprits for rank in stack.ranks)
+            return bool(stack.child) and not stack.location, innocent, bool(stack.child), len(stack.ranks), stack.ranks
+
+        for stack in sorted(self._stacks, key=interest)[:most]:
+            owner = f"a {stack.child} of " if stack.child else ""
+            lines += ["", f"Stack of {owner}{self._who(stack.ranks)}:", stack.text]
+        if len(self._stacks) > most:
+            lines += ["", f"{len(self._stacks) - most} more stacks are left out."]
+        return "\n".join(lines)
+
+    def _activity(self, state: RankState) -> str:
+        if state.rank in self._unheard:
+            return "its pod did not answer in time"
+        parts = [f"waits in {_describe(wait)}" for wait in state.waits[:3]]
+        if state.condition in _CONDITIONS:
+            parts.append(_CONDITIONS[state.condition])
+        if not state.waits and state.condition not in ("finished", "stopped"):
+            busy = f"busy ({state.work})" if state.work and state.quiet < state.still else "making progress"
+            parts.append(busy if state.quiet < max(1.0, state.still / 3) else "does no work")
+        if not state.joined and not state.waits and len(self._states) > 1:
+            parts.append("has not joined the group")
+        if state.section:
+            limit = f", limit {format_duration(state.section.limit)}" if state.section.limit < math.inf else ""
+            parts.append(f"in slow_section({state.section.name!r}{limit})")
+        return "; ".join(parts)
+
+
+def _describe(wait: Wait) -> str:
+    members = name_ranks(unpack_ranks(wait.members), most=4) if wait.members else "any rank"
+    if wait.kind == "transfer":
+        return f"{wait.operation} {'to' if wait.operation == 'send' else 'from'} {members}"
+    if wait.kind != "collective":
+        return wait.operation
+    group = "the world group" if wait.group == WORLD else f"group {wait.group}"
+    group += f", {members}" if wait.members else ""
+    return f"{wait.operation} (collective {wait.number} of {group})" if wait.number else f"{wait.operation} ({group})"

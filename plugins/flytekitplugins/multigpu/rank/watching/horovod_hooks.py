@@ -1,0 +1,168 @@
+"""The one place that reaches into Horovod's ranks: for their progress, and to end its endless reset loop."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ...gang.hangs.reports import WORLD, Wait, pack_ranks
+from .progress import Progress
+
+MOST_FRUITLESS_RESETS = 3
+MOST_RESETS = 100
+_SUBMISSION = re.compile(r"horovod_torch_(?:(\w+?)_async\w*|(barrier|join))")
+_UNWATCHED_FRAMEWORKS = ("horovod.tensorflow", "horovod.mxnet")
+
+
+def hooks(progress: Progress) -> dict[str, Callable[[ModuleType], None]]:
+    horovod = HorovodHooks(progress)
+    return {
+        "horovod.common.basics": horovod.hook_joining,
+        "horovod.torch.mpi_ops": horovod.hook_operations,
+        "horovod.torch.elastic": horovod.hook_resets,
+    }
+
+
+class HorovodHooks:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._process_sets: dict[int, str] = {}
+        self._submitted: dict[int, int] = {}
+        self._pending: dict[int, tuple[str, tuple[Any, ...], int, int]] = {}
+        self._awaited: dict[int, int] = {}
+        self._moves = 0
+        self._last_error: BaseException | None = None
+
+    def hook_joining(self, basics: Any) -> None:
+        initialise, progress = basics.HorovodBasics.init, self._progress
+
+        @functools.wraps(initialise)
+        def init(horovod: Any, *args: Any, **kwargs: Any) -> Any:
+            if self not in progress.sources or any(name in sys.modules for name in _UNWATCHED_FRAMEWORKS):
+                self._leave_stalls_to_horovod()
+            # Its rendezvous polls over HTTP. A later call follows a reset, or is a repeat that returns at once.
+            with progress.forming(Wait("call" if progress.joined else "join", "hvd.init", spins="cpu")):
+                result = initialise(horovod, *args, **kwargs)
+            progress.optional("name Horovod's process sets", self._learn_process_sets)(horovod)
+            return result
+
+        basics.HorovodBasics.init = init
+        add = basics.HorovodBasics._add_process_set_impl
+
+        def add_process_set(horovod: Any, ranks: Any) -> Any:
+            with progress.forming(Wait("call", "add_process_set", spins="cpu")):
+                identifier = add(horovod, ranks)
+            if identifier is not None:
+                self._process_sets[identifier] = pack_ranks(ranks)
+            return identifier
+
+        basics.HorovodBasics._add_process_set_impl = add_process_set
+
+    def _leave_stalls_to_horovod(self) -> None:
+        # A shutdown time below the warning time would switch the shutdown off.
+        limit = math.ceil(self._progress.unwatched_limit)
+        os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(min(60, limit)))
+        os.environ.setdefault("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", str(limit))
+
+    def _learn_process_sets(self, horovod: Any) -> None:
+        known = horovod._get_process_set_ids_and_ranks()
+        self._process_sets = {identifier: pack_ranks(ranks) for identifier, ranks in known.items() if identifier}
+
+    def hook_operations(self, operations: Any) -> None:
+        library, tally = operations.mpi_lib, self._progress.tally
+        wait_and_clear, reset = library.horovod_torch_wait_and_clear, library.horovod_torch_reset
+
+        def watched_wait(handle: int) -> None:
+            thread = threading.get_ident()
+            self._awaited[thread] = handle
+            tally[0] += 1
+            try:
+                wait_and_clear(handle)
+            finally:
+                del self._awaited[thread]
+                self._pending.pop(handle, None)
+                self._moves += 1
+
+        def watched_reset() -> None:
+            self._pending.clear()
+            self._submitted.clear()
+            reset()
+
+        for name, function in list(vars(library).items()):
+            if found := _SUBMISSION.fullmatch(name):
+                setattr(library, name, self._recording(found[1] or found[2], function))
+        library.horovod_torch_wait_and_clear, library.horovod_torch_reset = watched_wait, watched_reset
+        self._progress.sources.append(self)
+
+    def _recording(self, operation: str, submit: Callable[..., int]) -> Callable[..., int]:
+        def record(*args: Any) -> int:
+            handle = submit(*args)
+            process_set = 0 if operation == "join" else args[-1]
+            number = self._submitted[process_set] = self._submitted.get(process_set, 0) + 1
+            self._pending[handle] = (operation, args, process_set, number)
+            self._moves += 1
+            return handle
+
+        return record
+
+    def moves(self) -> int:
+        return self._moves
+
+    def standing(self) -> tuple[list[Wait], dict[str, int]]:
+        waits = []
+        for handle in self._awaited.copy().values():
+            operation, args, process_set, number = self._pending.get(handle, ("an operation", (), 0, 0))
+            names = [argument.decode(errors="replace")[:100] for argument in args if isinstance(argument, bytes)]
+            operation += f" {names[0]!r}" if names else ""
+            members = self._process_sets.get(process_set, "")
+            waits.append(Wait("collective", operation, _label(process_set), members, number, "cpu", by_name=True))
+        return waits, {_label(process_set): count for process_set, count in self._submitted.copy().items()}
+
+    def hook_resets(self, elastic: Any) -> None:
+        """`@hvd.elastic.run` answers every HorovodInternalError, a shape mismatch too, by starting over."""
+        run_fn, kind = elastic.run_fn, sys.modules["horovod.common.exceptions"].HorovodInternalError
+
+        def remember(error: BaseException, *args: Any) -> None:
+            RuntimeError.__init__(error, *args)  # type: ignore[arg-type]
+            self._last_error = error
+
+        def run_with_an_end(function: Any, reset: Callable[[], None]) -> Any:
+            @functools.wraps(function)
+            def run(state: Any, *args: Any, **kwargs: Any) -> Any:
+                return run_fn(function, self._counting(reset, state))(state, *args, **kwargs)
+
+            return run
+
+        kind.__init__ = remember
+        elastic.run_fn = run_with_an_end
+
+    def _counting(self, reset: Callable[[], None], state: Any) -> Callable[[], None]:
+        resets = fruitless = furthest = 0
+        committed: object = None
+
+        def reset_or_raise() -> None:
+            nonlocal resets, fruitless, furthest, committed
+            error, self._last_error = self._last_error, None
+            if error is not None:
+                saved = {k: v for k, v in getattr(state, "_saved_state", {}).items() if isinstance(v, int | str)}
+                reached = sum(self._submitted.values())
+                fruitless = 0 if saved != committed or reached > furthest else fruitless + 1
+                resets, furthest, committed = resets + 1, max(furthest, reached), saved
+                if fruitless >= MOST_FRUITLESS_RESETS or resets > MOST_RESETS:
+                    raise error
+                if resets == 1:
+                    self._progress.say(f"@hvd.elastic.run starts over after an error: {error}"[:1000], warning=True)
+            reset()
+
+        return reset_or_raise
+
+
+def _label(process_set: int) -> str:
+    return f"{process_set} (a process set)" if process_set else WORLD

@@ -1,0 +1,54 @@
+"""What a rank tells its agent about its progress, and the files through which the agent asks."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass, field
+
+from ...gang.hangs.reports import Wait
+from ...wire import Message
+
+# A byte written to this named pipe asks for a RankStatus with stacks.
+DOORBELL = "doorbell"
+# Holds the number of collectives, so that it can be read after a crash.
+TALLY = "tally"
+# One file for each process that dumps its stacks on STACK_SIGNAL.
+DUMPS = "dumps"
+# Ignored by default, so it cannot kill a process that has no handler for it.
+STACK_SIGNAL = signal.SIGURG
+BEAT_VARIABLE = "_FLYTE_MULTIGPU_BEAT"
+BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+# As long as a library's limit can be: the c10d store counts milliseconds in 32 bits.
+OUT_OF_THE_WAY = 20 * 86400
+
+
+@dataclass(frozen=True)
+class RankStatus(Message):
+    moves: int = 0
+    """Changes whenever a collective, a send or a receive begins or ends."""
+    returned: bool = False
+    waits: tuple[Wait, ...] = ()
+    entered: dict[str, int] = field(default_factory=dict)
+    stacks: str | None = None
+    """In faulthandler's format."""
+
+
+@dataclass(frozen=True)
+class ReporterStarted(Message):
+    thread: int
+
+
+@dataclass(frozen=True)
+class GroupJoined(Message):
+    """With the library's new threads and sockets, which are busy whether or not the rank works."""
+
+    threads: tuple[int, ...]
+    sockets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WatchNotice(Message):
+    """For the pod's log, once."""
+
+    text: str
+    warning: bool = False

@@ -1,0 +1,78 @@
+"""The thread that tells the agent how the rank is doing. Its silence means that native code holds the GIL."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import select
+import threading
+import time
+from pathlib import Path
+
+from ...child import Channel
+from ...gang.hangs.reports import Wait, settle_time
+from . import stacks
+from .messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
+from .progress import Progress, Source
+
+_MOST_WAITS = 16
+
+
+class Reporter(threading.Thread):
+    def __init__(self, progress: Progress, channel: Channel, directory: Path) -> None:
+        super().__init__(name="multigpu-reporter", daemon=True)
+        self._progress = progress
+        self._channel = channel
+        self._interval = float(os.environ.get(BEAT_VARIABLE, 1))
+        self._settle = settle_time(progress.assignment.limits)
+        os.mkfifo(directory / DOORBELL, 0o600)
+        self._doorbell = os.open(directory / DOORBELL, os.O_RDWR | os.O_NONBLOCK)
+        self._moves, self._moved_at = 0, time.monotonic()
+        self._returned = False
+        self._looking = threading.Lock()
+        # A thread that is inside torch while the interpreter shuts down aborts the process.
+        atexit.register(lambda: progress.in_rank and self._looking.acquire(timeout=5))
+
+    def task_returned(self) -> None:
+        self._returned = True
+        self._progress.events += 1
+
+    def run(self) -> None:
+        bell = select.poll()
+        bell.register(self._doorbell, select.POLLIN)
+        with contextlib.suppress(OSError):
+            self._channel.send(ReporterStarted(threading.get_native_id()))
+            rang = False
+            while True:
+                with self._looking:
+                    status = self._look(with_stacks=rang)
+                self._channel.send(status)
+                rang = bool(bell.poll(1000 * self._interval) and os.read(self._doorbell, 4096))
+
+    def _look(self, *, with_stacks: bool) -> RankStatus:
+        progress, now = self._progress, time.monotonic()
+        counts: list[int] = []
+        waits: list[Wait] = []
+        entered: dict[str, int] = {}
+
+        def count(source: Source) -> None:
+            counts.append(source.moves())
+
+        def ask(source: Source) -> None:
+            own_waits, own_entered = source.standing()
+            waits.extend(own_waits)
+            entered.update(own_entered)
+
+        for source in list(progress.sources):
+            progress.optional("count collectives", count)(source)
+        if (moves := progress.events + sum(counts)) != self._moves:
+            self._moves, self._moved_at = moves, now
+        elif now - self._moved_at >= self._settle / 2:
+            for source in list(progress.sources):
+                progress.optional("see what ranks wait for", ask)(source)
+            waits = list(progress.blocked.copy().values()) + waits
+            # What only the stack shows is the same wait again, if anything else shows one.
+            waits = [wait for wait in waits if wait.kind != "call"] or waits
+        dump = stacks.of_all_threads() if with_stacks else None
+        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), entered, dump)

@@ -1,0 +1,77 @@
+"""`slow_section`. An open section is a file, so the agent sees it from any thread or child process, without the GIL."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ContextDecorator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .settings.timeouts import Duration, to_seconds
+
+SECTIONS = "sections"
+DIRECTORY_VARIABLE = "_FLYTE_MULTIGPU_SECTIONS"
+_MAX_NAME_CHARACTERS = 100
+_serials = itertools.count()
+
+
+class slow_section(ContextDecorator):
+    """Declares work or a wait that may look like a hang. Use it in a `with` statement, or as a decorator.
+
+    While any one rank is inside, `timeout` replaces the `hang`, `collective` and `idle` limits for the whole job. It
+    counts from the section's start or from the rank's last collective, whichever is later. None means no limit.
+    Outside a supervised task it does nothing. Raises ValueError for a bad name or timeout.
+    """
+
+    def __init__(self, name: str, timeout: Duration | None = None) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f'slow_section needs a name, as in slow_section("evaluation", timeout=3600), not {name!r}')
+        self._name = name[:_MAX_NAME_CHARACTERS]
+        self._limit = math.inf if timeout is None else to_seconds("timeout", timeout)
+        self._files: list[tuple[int, Path]] = []
+
+    def _recreate_cm(self) -> slow_section:
+        """Each call of a decorated function gets its own, since calls may overlap."""
+        return slow_section(self._name, self._limit)
+
+    def __enter__(self) -> None:
+        if directory := os.environ.get(DIRECTORY_VARIABLE):
+            file = Path(directory, f"{os.getpid()}-{threading.get_ident()}-{next(_serials)}")
+            self._files.append((os.getpid(), file))
+            # The content can fail on a full disk. The empty file then stands for a section without a limit.
+            with contextlib.suppress(OSError):
+                file.write_text(json.dumps([self._name, self._limit]))
+
+    def __exit__(self, *_: object) -> None:
+        if self._files:
+            owner, file = self._files.pop()
+            if owner == os.getpid():
+                file.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class OpenSection:
+    pid: int
+    thread: int
+    serial: int
+    name: str
+    limit: float
+
+
+def open_sections(directory: Path) -> Iterator[OpenSection]:
+    """For the agent."""
+    try:
+        names = os.listdir(directory)
+    except OSError:
+        return
+    for file_name in names:
+        with contextlib.suppress(OSError, ValueError):
+            pid, thread, serial = map(int, file_name.split("-"))
+            name, limit = json.loads((directory / file_name).read_text() or '["", Infinity]')
+            yield OpenSection(pid, thread, serial, name, limit)

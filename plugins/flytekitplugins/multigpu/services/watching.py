@@ -1,9 +1,0 @@
-"""Progress, as a pod's agent sees to them."""
-
-from __future__ import annotations
-
-from ..pod.service import Service
-
-
-class Watching(Service):
-    pass

@@ -1,0 +1,188 @@
+"""Watches this pod's ranks for the coordinator."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+from importlib import metadata
+
+from ...gang.hangs.reports import Inquire, Overview, Pulse, RankState, Testimony, settle_time
+from ...gang.messages import RankFinished, RoundFailed, Start, Stop
+from ...pod import memory
+from ...pod.context import Pod
+from ...pod.logs import log
+from ...pod.ranks import Rank
+from ...pod.service import Service
+from ...rank.watching.messages import (
+    BEAT_VARIABLE,
+    BUFFER_VARIABLES,
+    DUMPS,
+    OUT_OF_THE_WAY,
+    GroupJoined,
+    RankStatus,
+    ReporterStarted,
+    WatchNotice,
+)
+from ...wire import Message
+from . import kernel, stacks
+from .desk import Desk
+from .family import Families
+from .gpus import GpuActivity
+from .tracker import Tracker
+from .work import GPU
+
+_SHORTEST_WINDOW = 0.45
+# Measuring gets at most this share of a core, unless the limits are too short for that.
+_MEASURING_SHARE = 0.003
+_TIDYING_INTERVAL = 60.0
+
+
+class Watching(Service):
+    def __init__(self, pod: Pod) -> None:
+        super().__init__(pod)
+        self._settle = settle_time(pod.settings.limits)
+        self._round = -1
+        self._trackers: dict[int, Tracker] = {}
+        self._families = Families()
+        self._gpus = GpuActivity(pod)
+        self._desk = Desk(pod)
+        self._said: set[str] = set()
+        self._time, self._read_at = 0.0, time.monotonic()
+        self._next_measure = self._next_pulse = self._next_tidying = 0.0
+        self._outline: object = None
+        pod.background(self._desk.open())
+
+    def pod_environment(self) -> dict[str, str]:
+        launcher = self.pod.settings.job.launcher
+        defaults = {}
+        if launcher != "single" and os.environ.keys().isdisjoint(BUFFER_VARIABLES):
+            defaults[_buffer_variable()] = "2000"
+        if launcher == "horovod":
+            # Its 30 s cover the rendezvous too, and any rank that is frozen for that long.
+            defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(OUT_OF_THE_WAY)
+        unset = {name: value for name, value in defaults.items() if name not in os.environ}
+        return {**unset, BEAT_VARIABLE: str(self.pod.settings.beat_interval)}
+
+    def round_started(self, start: Start, ranks: list[Rank]) -> None:
+        self._round, self._outline, self._families = start.round, None, Families()
+        self._trackers = {rank.number: Tracker(rank, self.pod.settings, self._now()) for rank in ranks}
+
+    def from_rank(self, rank: Rank, message: Message) -> None:
+        tracker = self._trackers.get(rank.number)
+        if tracker is None or tracker.rank is not rank:
+            return
+        if isinstance(message, RankStatus):
+            tracker.heard(self._now(), message)
+        elif isinstance(message, ReporterStarted):
+            tracker.reporter_started(message.thread)
+            self.pod.background(self._report_crash(tracker))
+        elif isinstance(message, GroupJoined):
+            tracker.group_joined(self._now(), message)
+        elif isinstance(message, WatchNotice) and message.text not in self._said:
+            self._said.add(message.text)
+            (log.warning if message.warning else log.info)(message.text)
+        elif isinstance(message, RoundFailed):
+            self._pulse()
+        elif isinstance(message, RankFinished):
+            tracker.moved_at = self._now()
+
+    def from_coordinator(self, message: Message) -> None:
+        if isinstance(message, Inquire) and message.round == self._round and self._trackers:
+            self.pod.background(self._testify(message))
+        elif isinstance(message, Overview):
+            self._desk.answer(message)
+        elif isinstance(message, Stop):
+            self._trackers = {}
+
+    def beat(self) -> None:
+        now, trackers = self._now(), self._trackers.values()
+        if not trackers:
+            return
+        for tracker in trackers:
+            tracker.read_sections(now)
+        if now >= self._next_measure:
+            self._measure(now)
+        if now >= self._next_tidying:
+            self._tidy(now)
+        # While every rank moves and none is in a section, there is nothing to say.
+        outline = [(t.is_settled(now), bool(t.sections), bool(t.status.waits), t.rank.reported) for t in trackers]
+        if outline != self._outline or (now >= self._next_pulse and any(map(any, outline))):
+            self._outline, self._next_pulse = outline, now + self._settle / 2
+            self._pulse()
+
+    async def round_ended(self, deadline: float) -> None:
+        self._trackers = {}
+
+    def _now(self) -> float:
+        """Leaves out time in which the agent did not run: the ranks may have been frozen with it."""
+        read_at = time.monotonic()
+        self._time += min(read_at - self._read_at, 2 * self.pod.settings.beat_interval + 0.5)
+        self._read_at = read_at
+        return self._time
+
+    def _states(self) -> tuple[RankState, ...]:
+        now = self._now()
+        return tuple(tracker.state(now) for tracker in self._trackers.values())
+
+    def _pulse(self) -> None:
+        # Counts are needed only to blame a rank, and a mesh has many groups.
+        states = tuple(replace(state, entered={}) for state in self._states())
+        self.pod.send(Pulse(self.pod.step, *memory.usage(), self._round, states))
+
+    async def _report_crash(self, tracker: Tracker) -> None:
+        """Tells how far the rank got, ahead of the news that it has crashed."""
+        if tracker.rank.worker:
+            await tracker.rank.worker.process.wait()
+            if not tracker.rank.reported and tracker in self._trackers.values():
+                self._pulse()
+
+    def _children(self) -> dict[int, list[int]]:
+        return self._families.scan({t.pid: number for number, t in self._trackers.items() if t.pid})
+
+    def _measure(self, now: float) -> None:
+        """A rank whose counters move is at work, so in a running training loop nothing is measured."""
+        resting = [t for t in self._trackers.values() if now - t.moved_at >= self._settle / 2 and not t.rank.reported]
+        if not resting:
+            return
+        began = time.thread_time()
+        children, tcp_bytes = self._children(), kernel.tcp_bytes()
+        # Which GPU a rank uses is unknown, but one that waits in NCCL keeps exactly one busy.
+        may_use_gpu = any(tracker.is_settled(now) and not tracker.is_stopped() for tracker in resting)
+        on_gpu = may_use_gpu and self._gpus.busy() > sum(t.spins_gpu for t in self._trackers.values())
+        for tracker in resting:
+            if tracker.pid:
+                own = children.get(tracker.rank.number, [])
+                kinds = tracker.meter.measure(time.monotonic(), tracker.pid, own, tcp_bytes)
+                tracker.worked(now, [*kinds, GPU] if on_gpu else kinds)
+        affordable = (time.thread_time() - began) / _MEASURING_SHARE
+        self._next_measure = now + max(min(_SHORTEST_WINDOW, 2 * self._settle), min(affordable, self._settle))
+
+    def _tidy(self, now: float) -> None:
+        """Each fork leaves a file, and a job may fork without end."""
+        self._next_tidying = now + _TIDYING_INTERVAL
+        for tracker in self._trackers.values():
+            with contextlib.suppress(OSError):
+                for file in (tracker.rank.directory / DUMPS).iterdir():
+                    try:
+                        os.kill(int(file.name), 0)
+                    except ProcessLookupError:
+                        file.unlink()
+
+    async def _testify(self, inquiry: Inquire) -> None:
+        trackers = list(self._trackers.values())
+        taken = await stacks.take(trackers, self._children(), self._now)
+        if trackers == list(self._trackers.values()):
+            for tracker in trackers:
+                tracker.read_sections(self._now())
+            self.pod.send(Testimony(inquiry.round, inquiry.number, self._states(), tuple(taken)))
+
+
+def _buffer_variable() -> str:
+    """Older releases of torch leave the flight recorder off, and newer ones warn of the older name."""
+    current, former = BUFFER_VARIABLES
+    with contextlib.suppress(metadata.PackageNotFoundError, ValueError):
+        if tuple(map(int, metadata.version("torch").split(".")[:2])) < (2, 8):
+            return former
+    return current

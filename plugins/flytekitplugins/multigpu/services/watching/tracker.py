@@ -1,0 +1,142 @@
+"""What the agent knows of one rank, and since when."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import struct
+from collections.abc import Collection
+
+import psutil
+
+from ...gang.hangs.reports import Condition, RankState, Section, settle_time
+from ...pod.ranks import Rank
+from ...rank.watching.messages import TALLY, GroupJoined, RankStatus
+from ...sections import SECTIONS, OpenSection, open_sections
+from ...settings.platform import Settings
+from .work import LIKE_SPINNING, WorkMeter
+
+_SILENCE = 1.5
+
+
+class Tracker:
+    """All times are on the service's clock, which stands still while the agent does."""
+
+    def __init__(self, rank: Rank, settings: Settings, now: float) -> None:
+        limits = settings.limits
+        self.rank = rank
+        self._settle = settle_time(limits)
+        self._silence = 2 * settings.beat_interval + _SILENCE
+        self.meter = WorkMeter(span=min(60.0, max(2.0, min(limits.hang, limits.idle) / 10)))
+        self.status = RankStatus()
+        self.stacks: str | None = None
+        self.reporter_thread = 0
+        self.moved_at = now
+        self._joined = False
+        self._heard_at: float | None = None
+        self._worked_at = self._worked_without_spinning_at = self._worked_alone_at = -math.inf
+        self._work = ""
+        self.sections: dict[OpenSection, float] = {}
+        """Each thread's innermost, and since when it has been that."""
+        self._in_section_at = -math.inf
+
+    @property
+    def pid(self) -> int | None:
+        worker = self.rank.worker
+        return worker.process.pid if worker and worker.process.status is None else None
+
+    @property
+    def spins_gpu(self) -> bool:
+        return any(wait.spins == "gpu" for wait in self.status.waits)
+
+    def is_settled(self, now: float) -> bool:
+        return now - self.moved_at >= self._settle
+
+    def is_silent(self, now: float) -> bool:
+        return self._heard_at is None or now - self._heard_at > self._silence
+
+    def is_stopped(self) -> bool:
+        return self.pid is not None and is_stopped(self.pid)
+
+    def heard(self, now: float, status: RankStatus) -> None:
+        if status.moves != self.status.moves:
+            self.moved_at = now
+            self.meter.forget()
+        self.status, self._heard_at = status, now
+        if status.stacks is not None:
+            self.stacks = status.stacks
+
+    def reporter_started(self, thread: int) -> None:
+        self.reporter_thread = thread
+        self.meter.machinery_threads.add(thread)
+
+    def group_joined(self, now: float, group: GroupJoined) -> None:
+        self._joined, self.moved_at = True, now
+        self.meter.forget()
+        self.meter.machinery_threads.update(group.threads)
+        self.meter.machinery_sockets.update(group.sockets)
+
+    def worked(self, now: float, kinds: Collection[str]) -> None:
+        if not kinds or self.rank.reported:
+            return
+        self._worked_at, self._work = now, next(iter(kinds))
+        if not LIKE_SPINNING.issuperset(kinds):
+            self._worked_without_spinning_at = now
+        if not self.status.waits and now - self.moved_at >= 2 * self._settle:
+            self._worked_alone_at = now
+
+    def read_sections(self, now: float) -> None:
+        innermost = {}
+        for section in sorted(open_sections(self.rank.directory / SECTIONS), key=lambda section: section.serial):
+            if not self.rank.reported and _is_alive(section.pid):
+                innermost[section.pid, section.thread] = section
+        if innermost or self.sections:
+            self._in_section_at = now
+        self.sections = {section: self.sections.get(section, now) for section in innermost.values()}
+
+    def state(self, now: float) -> RankState:
+        condition = self._condition(now)
+        # What a silent rank last said may be long over, and its CPU time real work.
+        waits = self.status.waits if condition in ("running", "returned") else ()
+        worked_at = self._worked_without_spinning_at if any(wait.spins for wait in waits) else self._worked_at
+        sections = [Section(section.name, section.limit, now - since) for section, since in self.sections.items()]
+        return RankState(
+            self.rank.number,
+            still=round(now - self.moved_at, 3),
+            quiet=round(now - max(self.moved_at, worked_at), 3),
+            since_lone_work=round(now - self._worked_alone_at, 3),
+            since_section=round(now - self._in_section_at, 3),
+            condition=condition,
+            joined=self._joined,
+            waits=waits,
+            entered=self.status.entered,
+            section=max(sections, key=lambda section: section.limit - section.age, default=None),
+            collectives=self._collectives(),
+            work=self._work if worked_at > self.moved_at else "",
+        )
+
+    def _condition(self, now: float) -> Condition:
+        if self.rank.reported:
+            return "finished"
+        if not self.is_silent(now):
+            return "returned" if self.status.returned else "running"
+        if self.is_stopped():
+            return "stopped"
+        return "starting" if self._heard_at is None else "silent"
+
+    def _collectives(self) -> int:
+        with contextlib.suppress(OSError, struct.error):
+            return int(sum(struct.unpack("2q", (self.rank.directory / TALLY).read_bytes())))
+        return 0
+
+
+def is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
+def _is_alive(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
