@@ -33,9 +33,15 @@ class Gpus:
     @staticmethod
     def _healthy(index):
         return {
-            "uuid": f"GPU-{index}{index}{index}{index}aaaa", "name": "NVIDIA H100", "used": 0, "links": 18,
+            "uuid": f"GPU-{index}{index}{index}{index}aaaa",
+            "name": "NVIDIA H100",
+            "used": 0,
+            "links": 18,
             **dict.fromkeys(["action", "ecc", "remap_pending", "remap_failed", "pages_pending", "throttle"], 0),
-            "field_return": 0, "mig": [], "xids": [], "errors": {},
+            "field_return": 0,
+            "mig": [],
+            "xids": [],
+            "errors": {},
         }
 
     def change(self, index=None, **values):
@@ -138,6 +144,9 @@ class Library:
         reasons._obj.value = gpu["throttle"]
 
     _DeviceGetCurrentClocksThrottleReasons = _DeviceGetCurrentClocksEventReasons
+
+    def _DeviceGetUtilizationRates(self, gpu, rates):
+        rates._obj.gpu = gpu.get("utilisation", 0)
 
     def _DeviceGetNvLinkState(self, gpu, link, state):
         if link >= 18:

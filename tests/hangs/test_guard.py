@@ -4,16 +4,17 @@ import asyncio
 import inspect
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import flytekit
 import pytest
 
 from flytekitplugins.multigpu import Guarded, Timeouts, slow_section
 from harness import serialize
-from toolkit import shared
 
 ON = {"FLYTE_MULTIGPU_GUARD": "1"}
 
@@ -55,27 +56,17 @@ def test_a_spawned_childs_stack_is_taken(jobs):
     assert "Its child process is at" in error.message and "# in the child" in error.message
 
 
-FAKE_NVML = """
-import os, types
-NVMLError = OSError
-nvmlInit = lambda: None
-nvmlDeviceGetCount = lambda: 2
-nvmlDeviceGetHandleByIndex = int
-def nvmlDeviceGetUtilizationRates(gpu):
-    return types.SimpleNamespace(gpu=90 * gpu * os.path.exists(os.environ["TEST_SHARED"] + "/kernel"))
-"""
-
-
 def test_a_busy_gpu_is_work(jobs, tmp_path):
     def on_gpu():
-        shared("kernel").touch()
         time.sleep(9)
-        shared("kernel").unlink()
+        print("the kernel has ended")
         time.sleep(1000)  # after the kernel
 
-    (tmp_path / "pynvml.py").write_text(FAKE_NVML)
-    options = Guarded(timeouts=Timeouts(idle=3))
-    job = jobs.start(on_gpu, options, env={"PYTHONPATH": str(tmp_path), "FLYTE_MULTIGPU_SKIP_CHECKS": "gpu"})
+    gpus = runpy.run_path(str(Path(__file__).parents[1] / "checks" / "fake_nvml.py"))["Gpus"](tmp_path / "nvml")
+    gpus.change(1, utilisation=90)
+    job = jobs.start(on_gpu, Guarded(timeouts=Timeouts(idle=3)), env=gpus.environment)
+    job.wait_for_log("the kernel has ended")
+    gpus.change(1, utilisation=0)
     assert "# after the kernel" in job.error().message.splitlines()[1]
 
 

@@ -24,8 +24,9 @@ def main(channel: child.Channel) -> None:
     try:
         import pynvml
 
-        pynvml.nvmlInit()
-        gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        from ...checks import nvml
+
+        gpus = [gpu.handle for gpu in nvml.visible() if gpu.error is None]
     except Exception:
         return  # No driver, so no GPU.
 

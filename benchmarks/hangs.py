@@ -1,0 +1,232 @@
+"""How well, how fast and at what cost hangs are caught.
+
+\b
+python benchmarks/hangs.py jobs [--count 50] [--parallel 6] [--results FILE]
+python benchmarks/hangs.py costs
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import click
+
+from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts, slow_section
+
+HANGS = ("sleep", "lock", "skip", "loader", "sigstop", "gil")
+HEALTHY = ("first step", "compute", "write", "children", "section", "in turn")
+
+
+def play(kind: str, special: int, step: int, seconds: float):
+    from toolkit import Gang, shared
+
+    def compute(seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            sum(range(1000))
+
+    gang = Gang()
+    for _ in range(0 if kind == "first step" else step):
+        gang.sum()
+    shared(f"began-{gang.rank}").write_text(str(time.time()))
+    if kind == "in turn":
+        for turn in range(gang.size):
+            compute(seconds / gang.size * (turn == gang.rank))
+            gang.sum()
+    elif gang.rank != special:
+        pass
+    elif kind in ("first step", "compute"):
+        compute(seconds)
+    elif kind == "write":
+        with open("scratch", "wb", buffering=0) as file:
+            for _ in range(int(10 * seconds)):
+                file.write(bytes(65536))
+                time.sleep(0.1)
+    elif kind == "children":
+        subprocess.run(["timeout", str(seconds), "sh", "-c", "while :; do :; done"])
+    elif kind == "section":
+        with slow_section("a wait", timeout=10 * seconds):
+            time.sleep(seconds)
+    elif kind == "sleep":
+        time.sleep(1000)
+    elif kind == "lock":
+        lock = threading.Lock()
+        lock.acquire(), lock.acquire()
+    elif kind == "skip":
+        with contextlib.suppress(ZeroDivisionError):
+            gang.sum(1 / 0)
+        threading.Event().wait()
+    elif kind == "loader":
+        list(gang.torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: time.sleep(1000)))
+    elif kind == "sigstop":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif kind == "gil":
+        ctypes.PyDLL(None).sleep(1000)
+    gang.sum()
+
+
+def ten_millisecond_steps() -> float:
+    """Seconds for each step, in which a rank sleeps for 10 ms, as if for a GPU, and joins an all-reduce."""
+    from toolkit import Gang
+
+    gang = Gang()
+    gang.sum()
+    began = time.perf_counter()
+    for _ in range(300):
+        time.sleep(0.01)
+        gang.sum()
+    return (time.perf_counter() - began) / 300
+
+
+@contextlib.contextmanager
+def harness():
+    from harness import Jobs
+
+    with tempfile.TemporaryDirectory() as directory, contextlib.closing(Jobs(Path(directory))) as jobs:
+        yield jobs
+
+
+_defining = threading.Lock()
+
+
+def run_seed(seed: int, limit: float) -> dict:
+    """Even seeds hang, odd ones are healthy."""
+    draw = random.Random(seed)
+    kind = draw.choice(HEALTHY if seed % 2 else HANGS)
+    config = draw.choice([ElasticTorch, SafeHorovod])
+    pods, slots = draw.choice([(1, 2), (1, 2), (1, 3), (2, 1)])
+    special = draw.randrange(pods * slots)
+    inputs = {"kind": kind, "special": special, "step": draw.randint(1, 30), "seconds": 3 * limit}
+    options = config(nnodes=pods, nproc_per_node=slots, max_restarts=0, timeouts=Timeouts(hang=limit))
+    with harness() as jobs:
+        with _defining:
+            job = jobs.start(play, options, inputs)
+        outcome = job.run.wait(300)
+        result = {"seed": seed, "kind": kind, "launcher": config.__name__, "pods": pods, "load": os.getloadavg()[0]}
+        if outcome.succeeded or seed % 2:
+            return {**result, "right": outcome.succeeded == bool(seed % 2), "error": str(outcome.error)[:600]}
+        pod = job.pods()[special // slots].name
+        right = outcome.error.code == "RankHung" and outcome.error.message.startswith(f"rank {special} on pod {pod} ")
+        began = max(float(file.read_text()) for file in jobs.shared.glob("began-*"))
+        stored = os.path.getmtime(f"{outcome.attempts[0].output_prefix.removeprefix('file://')}/error.pb")
+        return {**result, "right": right, "late": stored - began - limit, "error": outcome.error.message[:600]}
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    root = Path(__file__).resolve().parents[1]
+    sys.path[:0] = [str(root / "dev-cluster"), str(root / "tests" / "support")]
+
+
+@main.command()
+@click.option("--count", default=50, help="Of each: hangs and healthy jobs.")
+@click.option("--parallel", default=6, help="Jobs at once. More of them than cores load the CPU.")
+@click.option("--limit", default=2.0, help="The `hang` limit. Healthy phases last three times as long.")
+@click.option("--results", type=click.Path(path_type=Path), help="Appended to. Seeds that it holds are not run again.")
+@click.option("--budget", default=float("inf"), help="Start no job after this many seconds.")
+def jobs(count: int, parallel: int, limit: float, results: Path | None, budget: float) -> None:
+    """Seeded hangs and seeded healthy jobs, on the dev-cluster."""
+    done = [json.loads(line) for line in results.read_text().splitlines()] if results and results.exists() else []
+    deadline = time.monotonic() + budget
+
+    def run(seed: int) -> None:
+        if time.monotonic() < deadline:
+            done.append(result := run_seed(seed, limit))
+            if results:
+                with results.open("a") as file:
+                    print(json.dumps(result), file=file)
+
+    with ThreadPoolExecutor(parallel) as pool:
+        list(pool.map(run, sorted(set(range(2 * count)) - {result["seed"] for result in done})))
+    right = Counter((result["seed"] % 2, result["right"]) for result in done)
+    print(f"Hangs with the right rank and pod: {right[0, True]} of {right[0, True] + right[0, False]}")
+    print(f"Healthy jobs that were killed: {right[1, False]} of {right[1, True] + right[1, False]}")
+    if late := sorted(result["late"] for result in done if "late" in result):
+        print(f"From the limit to the stored verdict: median {statistics.median(late):.2f} s, worst {late[-1]:.2f} s")
+        print(f"Later than 3 s: {sum(seconds > 3 for seconds in late)}")
+    print(f"Median load average: {statistics.median(result['load'] for result in done):.1f} on {os.cpu_count()} cores")
+    for result in done:
+        if not result["right"]:
+            print("Wrong:", result)
+
+
+@main.command()
+@click.option("--runs", default=3)
+def costs(runs: int) -> None:
+    """The coordinator with 1,000 pods of 8 ranks, the guard when it is off, and the time of a step."""
+    coordinator_costs()
+    code = "import flytekitplugins, typing, time; t = time.perf_counter(); import flytekitplugins.multigpu.guard; "
+    command = [sys.executable, "-c", code + "print(time.perf_counter() - t)"]
+    seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(9))
+    print(f"The guard's import when it is off: {1000 * seconds:.2f} ms")
+    ratios = []
+    with harness() as cluster:
+        task, code_directory = cluster.define(ten_millisecond_steps, ElasticTorch(nproc_per_node=2))
+        bundle = cluster.upload(code_directory)
+        script = code_directory / "bare.py"
+        script.write_text(
+            f"import {task.task_function.__module__} as m\nprint(m.ten_millisecond_steps.task_function())"
+        )
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        for _ in range(runs):
+            output = subprocess.check_output(
+                [*torchrun, "--nproc-per-node=2", "--local-ranks-filter=0", "--tee=1", script],
+                env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+                text=True,
+            )
+            watched = cluster.launch(task, bundle).run.wait().outputs.literals["o0"].scalar.primitive.float_value
+            ratios.append(watched / float(output.split()[-1].rpartition(":")[2]))
+    print(f"Step time over torchrun's: median {statistics.median(ratios):.3f}, of {[round(r, 3) for r in ratios]}")
+
+
+def coordinator_costs() -> None:
+    """Rank 7,999 idles, and the others wait for it. Counts decoding too, and leaves out plain heartbeats."""
+    from flytekitplugins.multigpu import wire
+    from flytekitplugins.multigpu.gang.hangs import HangWatch, reports
+    from flytekitplugins.multigpu.gang.messages import Seat
+    from flytekitplugins.multigpu.settings.platform import resolve
+
+    seats = tuple(Seat(index, f"worker-{index}", "", 8 * index, 8) for index in range(1000))
+    watch = HangWatch(resolve(ElasticTorch().request(), {}), 0, seats, 0.0, float("inf"))
+    wait = reports.Wait("collective", "a NCCL operation", number=100, spins="gpu")
+
+    def states(seat, still):
+        return tuple(reports.RankState(r, still, still, waits=(wait,) * (r < 7999)) for r in seat.ranks)
+
+    began = time.process_time()
+    for now in range(40):
+        watch.tick(now)
+    print(f"Watching 8,000 ranks that train: {(time.process_time() - began) / 40:.1%} of a core")
+    pulses = [wire.encode(reports.Pulse(states=states(seat, 10.0))) for seat in seats]
+    began = time.process_time()
+    for now in range(40, 80):
+        for index in range(now % 5, len(seats), 5):
+            watch.handle(now, index, wire.decode(pulses[index]))
+        watch.tick(now)
+    print(f"Watching 8,000 ranks that wait: {(time.process_time() - began) / 40:.1%} of a core")
+    answers = [
+        wire.encode(reports.Testimony(0, 1, states(seat, 400.0), (reports.Stack(tuple(seat.ranks), "frame\n" * 300),)))
+        for seat in seats
+    ]
+    began = time.process_time()
+    watch.tick(480)
+    for index, answer in enumerate(answers):
+        watch.handle(480, index, wire.decode(answer))
+    print(f"Their diagnosis: {time.process_time() - began:.2f} s, and {len(watch.failure.text())} characters")
+
+
+if __name__ == "__main__":
+    main()
