@@ -77,6 +77,15 @@ def test_a_sleeper_may_wait_for_lone_work_outside_its_group_but_not_for_ordinary
     assert verdict(pair, IDLE, MOVING) == ("hang", "absent", (1,))
 
 
+def test_the_codes_own_longer_timeout_spares_work_but_not_idleness():
+    def patient(still):
+        return RankState(0, still, still, waits=(Wait("collective", "barrier", number=1, allowance=7200),))
+
+    assert verdict(patient(7000), MOVING) is None
+    assert verdict(patient(7195), MOVING) == ("collective", "working", (1,))
+    assert verdict(patient(400), IDLE) == ("hang", "absent", (1,))
+
+
 def test_equal_limits_leave_an_idle_rank_a_hang():
     limits = Limits(hang=300, collective=300)
     assert verdict(nccl(5, 4, still=300), replace(IDLE, quiet=299), limits=limits) is None

@@ -15,6 +15,8 @@ Cause = Literal["absent", "working", "mismatch", "network", "idle", "section"]
 LimitName = Literal["startup", "hang", "collective", "idle", "section"]
 
 _WARNING_WITHOUT_LIMIT = 900.0
+# So that the error is a diagnosis, and not a bystander's timeout.
+_AHEAD_OF_TORCH = 10.0
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,13 @@ class _Analysis:
             yield "hang", limits.hang, meeting.quiet, meeting
             # With equal limits, the moment that it takes to see idleness must not turn a hang into the other kind.
             if self._is_active(meeting) or limits.hang > limits.collective:
-                yield "collective", limits.collective, meeting.waited, meeting
+                limit, waited = min(self._patience(meeting), key=lambda each: each[0] - each[1])
+                yield "collective", limit, waited, meeting
+
+    def _patience(self, meeting: _Meeting) -> Iterator[tuple[float, float]]:
+        for rank, wait in meeting.waits.items():
+            limit = max(self._limits.collective, wait.allowance - _AHEAD_OF_TORCH)
+            yield limit, min(self._states[rank].still, self._since_section)
 
     def _depends_on(self, meeting: _Meeting, ranks: set[int]) -> bool:
         """NCCL forms its groups lazily, so a rank that is yet to join may be missed in a first collective."""

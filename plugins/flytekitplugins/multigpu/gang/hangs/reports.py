@@ -51,6 +51,8 @@ class Wait:
     """What the wait itself keeps busy. Waiting on a GPU spins the CPU too."""
     by_name: bool = False
     """Horovod pairs operations by their names, torch by their order."""
+    allowance: float = 0.0
+    """How long the code itself has said that it may wait for ranks that work."""
 
 
 @dataclass(frozen=True)

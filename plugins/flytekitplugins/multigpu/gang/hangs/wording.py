@@ -100,6 +100,8 @@ class Scene:
         limit = format_duration(finding.limit)
         if finding.section_rank is not None and (section := self._states[finding.section_rank].section):
             return f"The limit of slow_section({section.name!r}) on rank {finding.section_rank} is {limit}."
+        if finding.limit_name == "collective" and finding.wait and finding.wait.allowance > finding.limit:
+            return f"The group's own timeout is {format_duration(finding.wait.allowance)}."
         if finding.limit_name == "startup" and finding.cause == "working":
             return f"The limit is {limit}, the longer of `startup` and `collective`."
         return f"The `{finding.limit_name}` limit is {limit}."

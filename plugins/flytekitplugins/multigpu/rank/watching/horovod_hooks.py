@@ -102,9 +102,11 @@ class HorovodHooks:
         self._progress.sources.append(self)
 
     def _recording(self, operation: str, submit: Callable[..., int]) -> Callable[..., int]:
+        place = -3 if operation.endswith("reducescatter") else -1
+
         def record(*args: Any) -> int:
             handle = submit(*args)
-            process_set = 0 if operation == "join" else args[-1]
+            process_set = args[place] if operation != "join" and type(args[place]) is int else 0
             number = self._submitted[process_set] = self._submitted.get(process_set, 0) + 1
             self._pending[handle] = (operation, args, process_set, number)
             self._moves += 1
@@ -122,7 +124,12 @@ class HorovodHooks:
             names = [argument.decode(errors="replace")[:100] for argument in args if isinstance(argument, bytes)]
             operation += f" {names[0]!r}" if names else ""
             members = self._process_sets.get(process_set, "")
-            waits.append(Wait("collective", operation, _label(process_set), members, number, "cpu", by_name=True))
+            # A rank in `hvd.join` takes part in the others' collectives, for as long as they have data.
+            allowance = math.inf if operation == "join" else 0.0
+            label = _label(process_set)
+            waits.append(
+                Wait("collective", operation, label, members, number, "cpu", by_name=True, allowance=allowance)
+            )
         return waits, {_label(process_set): count for process_set, count in self._submitted.copy().items()}
 
     def hook_resets(self, elastic: Any) -> None:

@@ -19,7 +19,7 @@ from .messages import DUMPS, STACK_SIGNAL
 
 _MOST_THREADS = 100
 _MOST_FRAMES = 200
-_dump_fd: int | None = None
+_dump_file: tuple[int, os.stat_result] | None = None
 
 
 def install(directory: str) -> None:
@@ -30,14 +30,15 @@ def install(directory: str) -> None:
 
 
 def _dump_on_signal(directory: str) -> None:
-    global _dump_fd
+    global _dump_file
     with contextlib.suppress(OSError):
         os.makedirs(os.path.join(directory, DUMPS), exist_ok=True)
         fd = os.open(os.path.join(directory, DUMPS, str(os.getpid())), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
-        inherited, _dump_fd = _dump_fd, fd
-        if inherited is not None:
-            os.close(inherited)
+        inherited, _dump_file = _dump_file, (fd, os.fstat(fd))
+        # A daemon closes all its descriptors, and the number may be another file's by now.
+        if inherited and os.path.samestat(os.fstat(inherited[0]), inherited[1]):
+            os.close(inherited[0])
 
 
 class _InstallsWhenUnpickled:

@@ -6,24 +6,27 @@ import functools
 import inspect
 import json
 import os
+import re
 import sys
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
 from ...gang.hangs.reports import WORLD, Wait, pack_ranks
 from ...settings.values import format_duration
-from .messages import BUFFER_VARIABLES, OUT_OF_THE_WAY
+from .messages import BUFFER_VARIABLES, COLLECTIVE_CHOSEN_VARIABLE, OUT_OF_THE_WAY
 from .progress import Progress
 
 # Seconds that each passes to torch unasked. The outermost caller decides. Lightning passes torch's own constant.
 _UNASKED = {"transformers": (1800,), "accelerate": (600, 1800), "deepspeed": (1800,)}
 # For the other operations, ranks may rightly pass tensors of different shapes.
 _SAME_SHAPE_EVERYWHERE = ("all_reduce", "broadcast")
+_BLOCKING_CALL = re.compile(r"(all_|reduce|broadcast|gather|scatter|i?send|i?recv|batch_)\w*|\w*barrier|split_group")
 
 
 def hooks(progress: Progress) -> dict[str, Callable[[ModuleType], None]]:
@@ -42,6 +45,7 @@ class TorchHooks:
         self._native = sys.modules["torch"]._C._distributed_c10d
         self._foreign = False
         """Whether the code made a world of its own, whose ranks are not the job's."""
+        self._allowances: dict[str, float] = {}
         self._transfers: Counter[str] = Counter()
         self._peers: weakref.WeakKeyDictionary[Any, tuple[str, Any, int | None]] = weakref.WeakKeyDictionary()
         self._begun = self._settled = 0
@@ -63,6 +67,7 @@ class TorchHooks:
             if self._foreign or not self._progress.in_rank:
                 return make_group(*args, **kwargs)
             given = signature.bind(*args, **kwargs).arguments
+            self._allowances[given.get("group_name", "")] = self._allowance(given.get("timeout"))
             if not self._distributed.is_initialized():
                 wait = Wait("join", "init_process_group")
             else:
@@ -98,20 +103,26 @@ class TorchHooks:
     def _default_limit(self, backend: object) -> timedelta:
         if self._foreign or not self._progress.in_rank:
             return timedelta(seconds=self._progress.unwatched_limit)
-        names = str(backend).lower()
-        wanted = [name for name in ("gloo", "nccl") if name in names] or [
-            name for name in ("gloo",) if "undef" in names
-        ]
-        recording = next((os.environ[name] for name in BUFFER_VARIABLES if name in os.environ), "") != "0"
-        if wanted and recording and all(map(self._recorder, wanted)):
+        if self._is_recorded(backend):
             return timedelta(seconds=OUT_OF_THE_WAY)
         limit = self._progress.unwatched_limit
         self._progress.say(
-            f"torch's flight recorder does not cover the backend {names!r} here, so torch's own limit ends a hang "
-            f"there, after {format_duration(limit)}, and slow_section cannot extend it.",
+            f"torch's flight recorder does not cover the backend {str(backend)!r} here, so torch's own limit "
+            f"ends a hang there, after {format_duration(limit)}, and slow_section cannot extend it.",
             warning=True,
         )
         return timedelta(seconds=limit)
+
+    def _is_recorded(self, backend: object) -> bool:
+        names = str(backend).lower().replace("undefined", "gloo")
+        wanted = [name for name in ("gloo", "nccl") if name in names]
+        is_on = next((os.environ[name] for name in BUFFER_VARIABLES if name in os.environ), "") != "0"
+        return bool(wanted) and is_on and all(map(self._recorder, wanted))
+
+    def _allowance(self, timeout: object) -> float:
+        """A timeout that the user chose outranks a `collective` limit that the user did not."""
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else 0.0
+        return 0.0 if seconds == OUT_OF_THE_WAY or COLLECTIVE_CHOSEN_VARIABLE in os.environ else seconds
 
     def _is_unasked(self, timeout: object) -> bool:
         if not isinstance(timeout, timedelta):
@@ -150,7 +161,8 @@ class TorchHooks:
         def describe(operation: str, group: Any, peer: int | None) -> Wait:
             members = self._c10d._world.pg_group_ranks.get(group, {})
             ends = [rank for rank, place in members.items() if peer in (None, place)]
-            return Wait("transfer", operation, members=self._pack(ends))
+            allowance = self._allowances.get(self._c10d._world.pg_names.get(group), 0.0)
+            return Wait("transfer", operation, members=self._pack(ends), allowance=allowance)
 
         def hook(name: str, operation: str) -> None:
             original = getattr(self._native.ProcessGroup, name)
@@ -204,10 +216,17 @@ class TorchHooks:
                 if _is_pending(status):
                     # Sends and receives share these counters, which then differ between ranks.
                     number = 0 if self._transfers[name] else max(0, int(status["last_completed_collective"])) + 1
-                    waits.append(Wait("collective", "a NCCL operation", label, self._members(group), number, "gpu"))
-        if groups:
-            waits += [Wait("call", call, spins="cpu" if on_gpu else "") for call in self._calls_in_flight()]
+                    waits.append(replace(self._wait_in(group, name, "a NCCL operation", number), spins="gpu"))
+        # Where no counter moves, a busy loop of collectives would look like one long call.
+        if groups and all(self._is_recorded(self._c10d._world.pg_map[group][0]) for group, _ in groups):
+            allowance = max(self._allowances.get(name, 0.0) for _, name in groups)
+            calls = filter(_BLOCKING_CALL.fullmatch, self._calls_in_flight())
+            waits += [Wait("call", call, spins="cpu" if on_gpu else "", allowance=allowance) for call in calls]
         return waits, entered
+
+    def _wait_in(self, group: Any, name: str, operation: str, number: int) -> Wait:
+        label, allowance = self._label(group, name), self._allowances.get(name, 0.0)
+        return Wait("collective", operation, label, self._members(group), number, allowance=allowance)
 
     def _pending_on_gloo(self, groups: list[tuple[Any, str]]) -> list[Wait]:
         """Gloo's collectives can end out of order, so only their entries show what is really pending. Slow."""
@@ -219,8 +238,7 @@ class TorchHooks:
                 operation = entry["profiling_name"].removeprefix("gloo:")
                 if operation in _SAME_SHAPE_EVERYWHERE and len(entry["input_sizes"]) == 1:
                     operation += f" of {entry['input_dtypes'][0]}{entry['input_sizes'][0]}"
-                label, members = self._label(by_name[name], name), self._members(by_name[name])
-                waits[name] = Wait("collective", operation, label, members, entry["collective_seq_id"])
+                waits[name] = self._wait_in(by_name[name], name, operation, entry["collective_seq_id"])
         return list(waits.values())
 
     def _calls_in_flight(self) -> Iterator[str]:
