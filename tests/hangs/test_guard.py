@@ -88,34 +88,37 @@ def test_guarded_serializes_as_a_python_task_of_the_right_kind():
     assert (Guarded().max_restarts, Guarded(max_restarts=2).request().max_restarts) == (0, 2)
 
 
-def test_the_variable_guards_a_plain_task(jobs):
-    def plain():
-        time.sleep(1000)  # never heard of it
+def plain_sleeper():
+    time.sleep(1000)  # never heard of it
 
-    job = jobs.start(plain, None, env={**ON, "FLYTE_MULTIGPU_TIMEOUT_IDLE": "2s"})
+
+async def async_sleeper():
+    await asyncio.sleep(1000)  # never heard of it
+
+
+@pytest.mark.parametrize("function", [plain_sleeper, async_sleeper])
+def test_the_variable_guards_a_task_that_is_serialized_as_before(jobs, function):
+    job = jobs.start(function, None, env={**ON, "FLYTE_MULTIGPU_TIMEOUT_IDLE": "2s"})
     assert "flyte-multigpu" not in serialize(job.task).container.args
     error = job.error()
     assert error.code == "RankHung" and "# never heard of it" in error.message.splitlines()[1]
 
 
-def test_the_variable_guards_dynamic_map_and_async_tasks(jobs):
-    tasks = """
+def test_the_variable_guards_dynamic_and_map_tasks(jobs):
+    mapped = """
 @flytekit.task
 def double(x: int) -> int:
-    return 2 * x + 100 * ("_FLYTE_MULTIGPU_RANK" not in os.environ)
-
-@flytekit.task
-async def add(xs: list[int]) -> int:
-    return sum(xs) + 100 * ("_FLYTE_MULTIGPU_RANK" not in os.environ)
+    assert "_FLYTE_MULTIGPU_RANK" in os.environ
+    return 2 * x
 """
 
-    def flow() -> int:
+    def flow() -> list[int]:
         assert "_FLYTE_MULTIGPU_RANK" in os.environ
-        return add(xs=flytekit.map_task(double)(x=[1, 2]))  # noqa: F821
+        return flytekit.map_task(double)(x=[1, 2])  # noqa: F821
 
     jobs.cluster_options["env"] = ON
-    job = jobs.start(flow, None, preamble=tasks, decorator="dynamic")
-    assert job.result() == 6
+    job = jobs.start(flow, None, preamble=mapped, decorator="dynamic")
+    assert job.result() == [2, 4]
     assert "idle off" in job.logs()
 
 

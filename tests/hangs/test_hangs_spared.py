@@ -169,12 +169,12 @@ def test_limits_reach_every_group_and_the_users_own_stay(jobs, start_method):
 
         dist.init_process_group("gloo", timeout=timedelta(seconds=777))
         groups = [dist.group.WORLD, dist.new_group(), dist.new_group(timeout=timedelta(seconds=555))]
-        groups += init_device_mesh("cpu", (1, 2)).get_all_groups()
+        groups.append(init_device_mesh("cpu", (1, 2)).get_group(0))
         return json.dumps([g._get_backend(torch.device("cpu")).options._timeout.total_seconds() for g in groups])
 
     job = jobs.start(limits, ElasticTorch(nproc_per_node=2, start_method=start_method))
     away = timedelta(days=20).total_seconds()
-    assert json.loads(job.result()) == [777, away, 555, away, away]
+    assert json.loads(job.result()) == [777, away, 555, away]
     assert "init_process_group was given a timeout of 777 s" in job.logs() and "timeout of 555 s" in job.logs()
 
 

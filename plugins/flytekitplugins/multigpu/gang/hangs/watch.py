@@ -19,7 +19,7 @@ from .wording import Scene
 PATIENCE = 5.0
 _LONGEST_INQUIRY = 60.0
 # An analysis of this many ranks each second takes a few per cent of a core.
-_RANKS_PER_SECOND = 2000
+_RANKS_PER_SECOND = 1500
 
 
 @dataclass
@@ -114,9 +114,14 @@ class HangWatch:
         if not stalled and min(state.since_section, state.since_lone_work) == math.inf:
             return state
         section = state.section and replace(state.section, age=state.section.age + by)
-        ages = (state.still + stalled, state.quiet + stalled, state.since_lone_work + by, state.since_section + by)
-        rest = (state.condition, state.joined, state.waits, state.entered, section, state.collectives, state.work)
-        return RankState(state.rank, *ages, *rest)
+        return replace(
+            state,
+            still=state.still + stalled,
+            quiet=state.quiet + stalled,
+            since_lone_work=state.since_lone_work + by,
+            since_section=state.since_section + by,
+            section=section,
+        )
 
     def _news(self, finding: Finding) -> bool:
         return finding.worrying and (finding.limit_name, finding.overdue) not in self._told

@@ -137,7 +137,7 @@ class HorovodHooks:
         run_fn, kind = elastic.run_fn, sys.modules["horovod.common.exceptions"].HorovodInternalError
 
         def remember(error: BaseException, *args: Any) -> None:
-            RuntimeError.__init__(error, *args)  # type: ignore[arg-type]
+            RuntimeError.__init__(error, *args)
             self._last_error = error
 
         def run_with_an_end(function: Any, reset: Callable[[], None]) -> Any:

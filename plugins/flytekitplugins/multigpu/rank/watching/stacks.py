@@ -85,7 +85,8 @@ def _coroutines(frames: list[FrameType]) -> Iterator[str]:
     for frame in frames:
         if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__:
             for task in list(asyncio.all_tasks(frame.f_locals["self"]))[:_MOST_THREADS]:
-                chain, awaited = [], task.get_coro()
+                chain = []
+                awaited: object = task.get_coro()
                 while inner := getattr(awaited, "cr_frame", None):
                     chain.append(inner)
                     awaited = getattr(awaited, "cr_await", None)
