@@ -170,23 +170,21 @@ def test_a_check_that_fails_during_the_run_ends_a_job_without_a_spare(jobs, gpus
 
 
 def test_memory_drains_before_the_next_round_and_a_device_error_is_traced_to_the_gpu(jobs, gpus):
-    def train() -> int:
+    def train() -> None:
         run = count_run()
+        assert shared("drained").exists() == (run == 1)
         print("run", run)
         wait_for(f"end {run}")
         if run == 0:
             os.kill(os.getpid(), signal.SIGKILL)
-        assert shared("drained").exists()
         raise RuntimeError("CUDA error: unspecified launch failure")
 
     job = jobs.start(train, ElasticTorch(timeouts=Timeouts(shutdown=100)), env=gpus.environment)
     job.wait_for_log("] run 0")
     gpus.change(0, used=60 * GIB)
-    for name in ("end 0", "end 1"):
-        (jobs.shared / name).touch()
+    (jobs.shared / "end 0").touch()
     job.wait_for_log("Waiting for the ranks' GPU memory")
     (jobs.shared / "drained").touch()
-    (jobs.shared / "end 1").unlink()
     gpus.change(0, used=0)
     job.wait_for_log("] run 1")
     gpus.change(0, remap_failed=1)

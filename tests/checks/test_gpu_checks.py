@@ -123,6 +123,8 @@ def test_gpus_are_matched_by_uuid_when_one_vanishes(gpus, monkeypatch):
     assert complaints(first_seen=first_seen) == {"gpu-present": "fail", "gpu-ecc": "warn"}
     monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", f"{FIRST},{SECOND}")
     assert findings()["gpu-present"].reason == f"{FIRST} is gone"
+    gpus.change(gpus=[])
+    assert complaints() == {"gpu-present": "fail"}
 
 
 def test_an_nvlink_that_went_down_fails_the_next_round(gpus):

@@ -20,7 +20,7 @@ class CheckingPod(SimulatedPod):
 
     def report(self, answers=0):
         failures = BAD if self.index in self.world.failing else ()
-        return health.Checked(failures, answers, "gloo", 0.1 if self.index in self.world.slow else 0.01)
+        return health.Checked(failures, answers, self.world.backend, 0.1 if self.index in self.world.slow else 0.01)
 
     def say(self, message):
         if isinstance(message, m.Ready):
@@ -29,7 +29,7 @@ class CheckingPod(SimulatedPod):
 
     def hear(self, message):
         super().hear(message)
-        world = self.world
+        world, self.last_heard = self.world, message
         world.heard[type(message)].append(self.index)
         if (self.index, type(message)) in world.ignored:
             return
@@ -46,6 +46,8 @@ class CheckingPod(SimulatedPod):
 
 
 class World(Simulation):
+    backend = "gloo"
+
     def __init__(self, config, *, absent=(), failing=(), cut=(), bad_fabric=(), slow=(), ignored=()):
         self.failing, self.cut, self.bad_fabric, self.slow = set(failing), list(cut), set(bad_fabric), slow
         self.ignored = ignored
@@ -142,6 +144,16 @@ def test_nobody_is_blamed_for_a_partner_that_left():
     world.run_for(1)
     world.crash(1)
     assert world.started() == [0, 2]
+
+
+def test_ranks_start_only_when_the_probes_have_left_the_gpus(monkeypatch):
+    monkeypatch.setattr(World, "backend", "nccl")
+    world = World(ElasticTorch(nnodes=2))
+    world.run_for(5)
+    assert not world.starts
+    for pod in world.pods.values():
+        pod.say(health.Probed(pod.last_heard.id))
+    assert world.started() == [0, 1] and world.now == 5
 
 
 def test_a_slow_pod_gets_a_warning_and_stays():

@@ -15,10 +15,11 @@ def check(context: Context) -> Finding:
     known = set(context.first_seen.get("gpu-present", {}))
     # Kubernetes' device plugin names the GPUs that it assigned.
     assigned = {name for name in os.environ.get("NVIDIA_VISIBLE_DEVICES", "").split(",") if name.startswith("GPU-")}
+    expected = known | (set() if "CUDA_VISIBLE_DEVICES" in os.environ else assigned)
     try:
         gpus = nvml.visible()
     except nvml.NoGpus as reason:
-        if not known:
+        if not expected or isinstance(reason, nvml.NoDriver):
             return skipped(str(reason))
         gpus = []
     except pynvml.NVMLError as error:
@@ -27,7 +28,6 @@ def check(context: Context) -> Finding:
         reason_text = f"the NVIDIA driver does not work: NVML says '{error}'"
         return failed(reason_text, REPLACE_NODE, only_warn=context.occasion == "run" or not (known or assigned))
     findings = [_look(gpu, context) for gpu in gpus]
-    expected = known | (set() if "CUDA_VISIBLE_DEVICES" in os.environ else assigned)
     present = [name for gpu in gpus for name in (gpu.uuid, gpu.board_uuid)]
     if missing := sorted(name for name in expected if not any(uuid.startswith(name) for uuid in present)):
         findings.append(failed(f"{', '.join(missing)} is gone", REPLACE_NODE))

@@ -25,6 +25,10 @@ class NoGpus(Exception):
     """Says why there is nothing to look at."""
 
 
+class NoDriver(NoGpus):
+    pass
+
+
 @dataclass(frozen=True)
 class Gpu:
     index: int
@@ -52,7 +56,7 @@ def visible() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError_LibraryNotFound:
-        raise NoGpus("there is no NVIDIA driver") from None
+        raise NoDriver("there is no NVIDIA driver") from None
     gpus = [gpu for index in range(pynvml.nvmlDeviceGetCount()) for gpu in _open(index)]
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen := gpus if wanted is None else _select(gpus, wanted):

@@ -95,7 +95,7 @@ class Meet(Message):
 
 @dataclass(frozen=True)
 class Probed(Message):
-    """The answer to each of the four requests above."""
+    """The answer to each request for a probe."""
 
     id: int
     port: int = 0
@@ -109,4 +109,5 @@ class Probed(Message):
 
 @dataclass(frozen=True)
 class StopProbing(Message):
-    pass
+    id: int | None = None
+    """If given, it is answered once the pod's processes are gone."""

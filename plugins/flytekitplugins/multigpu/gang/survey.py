@@ -82,6 +82,9 @@ class Survey:
         if dial:
             yield from self._check_links()
         yield from self._check_pairs([index for index in self._backends if index not in self.faults])
+        # A GPU in exclusive mode takes no rank while a probe still holds it.
+        id, on_gpus = next(self._ids), [index for index, backend in self._backends.items() if backend == "nccl"]
+        yield _Step(id, dict.fromkeys(on_gpus, health.StopProbing(id)), 0)
 
     def _check_links(self) -> _Steps:
         pods, id = list(self._seats), next(self._ids)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import os
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -182,6 +183,10 @@ class Checking(Service):
     def _take(self, findings: list[Finding], *, announce: bool = False) -> None:
         """Logs what is new, and tells the coordinator of failures. A pod that has failed stays failed."""
         assert self._report
+        if self._context.tolerant and os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all":
+            # CUDA images set this, so a pod that asked for no GPU sees those of the whole node.
+            of_gpus = {catalogue.XID, *(check.name for check in catalogue.NVML)}
+            findings = [replace(f, status="warn") if f.check in of_gpus and f.status == "fail" else f for f in findings]
         for finding in findings:
             if finding.status in ("warn", "fail") and (finding.check, finding.reason) not in self._logged:
                 self._logged.add((finding.check, finding.reason))

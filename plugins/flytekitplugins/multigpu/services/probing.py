@@ -31,12 +31,14 @@ class Probing:
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
         self._tasks: list[asyncio.Task[None]] = []
+        self._ending: list[asyncio.Task[None]] = []
         self._meeting: asyncio.Future[health.Meet] | None = None
 
     def handle(self, message: Message) -> None:
         if isinstance(message, health.Listen | health.PrepareMeeting | health.StopProbing | Start):
             for task in self._tasks:
                 task.cancel()
+            self._ending = [task for task in (*self._ending, *self._tasks) if not task.done()]
             self._tasks.clear()
         if isinstance(message, health.Listen):
             self._begin(message.id, self._listen(message))
@@ -47,6 +49,8 @@ class Probing:
             self._begin(message.id, self._meet(message, self._meeting))
         elif isinstance(message, health.Meet) and self._meeting and not self._meeting.done():
             self._meeting.set_result(message)
+        elif isinstance(message, health.StopProbing) and message.id is not None:
+            self._begin(message.id, self._confirm_stop(message.id))
 
     def _begin(self, id: int, work: Coroutine[Any, Any, None]) -> None:
         async def reporting_failure() -> None:
@@ -57,6 +61,14 @@ class Probing:
 
         self._tasks.append(self._pod.background(reporting_failure()))
         self._tasks[-1].add_done_callback(lambda _: work.close())
+
+    async def _earlier_probes_gone(self) -> None:
+        if self._ending:
+            await asyncio.wait(self._ending)
+
+    async def _confirm_stop(self, id: int) -> None:
+        await self._earlier_probes_gone()
+        self._pod.send(Probed(id))
 
     async def _listen(self, request: health.Listen) -> None:
         with network.listen(loopback_only=request.seat.address == LOOPBACK) as listener:
@@ -69,6 +81,7 @@ class Probing:
         self._pod.send(Probed(request.id, unreachable=await reachability.unreachable(request)))
 
     async def _meet(self, request: health.PrepareMeeting, meeting: asyncio.Future[health.Meet]) -> None:
+        await self._earlier_probes_gone()
         as_a_round = Start(0, request.seat, request.rank, 2, 2, Rendezvous())
         environment = defaults.interfaces(as_a_round, os.environ, "GLOO_SOCKET_IFNAME")
         output = ProcessLog(f"check {health.ALL_REDUCE}", quiet=True)
