@@ -57,7 +57,7 @@ def run(function: Function) -> Finding:
         if not (isinstance(error, SystemExit) and not error.code):
             trace = traceback.format_tb(error.__traceback__)[1:]
             print("".join([*trace, describe(error)]), file=sys.stderr)
-            return failed(describe(error), "see what the check found. Its trace is in that pod's log.")
+            return failed(describe(error), "fix what the check reports. In a job, its trace is in the pod's log.")
         result = None
     if result is False:
         return warned("it returned False, which is not a failure", "raise an exception to fail the pod.")
