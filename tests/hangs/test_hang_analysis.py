@@ -86,6 +86,11 @@ def test_the_codes_own_longer_timeout_spares_work_but_not_idleness():
     assert verdict(patient(400), IDLE) == ("hang", "absent", (1,))
 
 
+def test_a_rank_that_works_on_after_an_asynchronous_call_is_not_stuck_in_it():
+    assert verdict(replace(nccl(5, 4), quiet=1, runs_on=True), nccl(5, 4)) is None
+    assert verdict(replace(nccl(5, 4), quiet=1), nccl(5, 4)) == ("hang", "network", (0, 1))
+
+
 def test_equal_limits_leave_an_idle_rank_a_hang():
     limits = Limits(hang=300, collective=300)
     assert verdict(nccl(5, 4, still=300), replace(IDLE, quiet=299), limits=limits) is None

@@ -1,5 +1,6 @@
 """Sections and evidence of work, on real processes but without a job."""
 
+import asyncio
 import math
 import os
 import socket
@@ -33,6 +34,12 @@ def test_sections_nest_decorate_and_close_on_an_exception(open_now):
             fail()
         assert open_now() == [("outer", 300)]
     assert open_now() == []
+
+    @slow_section("coroutine", timeout=5)
+    async def look():
+        return open_now()
+
+    assert asyncio.run(look()) == [("coroutine", 5)]
 
 
 @pytest.mark.parametrize(

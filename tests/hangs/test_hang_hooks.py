@@ -10,7 +10,7 @@ import pytest
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
 from flytekitplugins.multigpu.gang.hangs.reports import Wait
 from flytekitplugins.multigpu.rank.watching.torch_hooks import TorchHooks
-from toolkit import Gang
+from toolkit import Gang, shared, wait_for
 
 
 class NcclGroup:
@@ -104,3 +104,19 @@ def test_horovods_join_waits_without_limit_and_process_sets_are_told_apart(jobs)
     summary = job.error().message.splitlines()[0]
     assert summary.startswith("rank 2 on pod") and "reducescatter 'scores'" in summary and "ranks 1-2)" in summary
     assert job.logs().count("] survived") == 3
+
+
+def test_work_after_an_asynchronous_collective_counts(jobs):
+    def overlap() -> float:
+        gang = Gang()
+        tensor, end = gang.torch.ones(1), time.monotonic() + 9
+        if gang.rank == 1:
+            wait_for("written")
+        pending = gang.library.all_reduce(tensor, async_op=True)
+        while gang.rank == 0 and time.monotonic() < end:
+            json.dumps(list(range(10))), json.loads("[1]")
+        shared("written").touch()
+        pending.wait()
+        return tensor.item()
+
+    assert jobs.start(overlap, ElasticTorch(nproc_per_node=2, max_restarts=0, timeouts=Timeouts(hang=3))).result() == 2

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import itertools
 import json
 import math
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import ContextDecorator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from .settings.timeouts import Duration, to_seconds
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 SECTIONS = "sections"
 DIRECTORY_VARIABLE = "_FLYTE_MULTIGPU_SECTIONS"
@@ -21,7 +25,7 @@ _MAX_NAME_CHARACTERS = 100
 _serials = itertools.count()
 
 
-class slow_section(ContextDecorator):
+class slow_section:
     """Declares work or a wait that may look like a hang. Use it in a `with` statement, or as a decorator.
 
     While any one rank is inside, `timeout` replaces the `hang`, `collective` and `idle` limits for the whole job. It
@@ -36,9 +40,18 @@ class slow_section(ContextDecorator):
         self._limit = math.inf if timeout is None else to_seconds("timeout", timeout)
         self._files: list[tuple[int, Path]] = []
 
-    def _recreate_cm(self) -> slow_section:
-        """Each call of a decorated function gets its own, since calls may overlap."""
-        return slow_section(self._name, self._limit)
+    def __call__(self, function: F) -> F:
+        """Each call of the function gets a section of its own, since calls may overlap."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with slow_section(self._name, self._limit):
+                return function(*args, **kwargs)
+
+        async def call_and_await(*args: Any, **kwargs: Any) -> Any:
+            with slow_section(self._name, self._limit):
+                return await function(*args, **kwargs)
+
+        return cast(F, functools.wraps(function)(call_and_await if inspect.iscoroutinefunction(function) else call))
 
     def __enter__(self) -> None:
         if directory := os.environ.get(DIRECTORY_VARIABLE):

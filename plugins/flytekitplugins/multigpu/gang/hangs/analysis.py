@@ -98,7 +98,8 @@ class _Analysis:
         blocked_by: dict[int, list[_Meeting]] = defaultdict(list)
         sources = []
         for meeting in self._meetings:
-            sources.append((min(self._states[rank].still for rank in meeting.waits), [meeting]))
+            waiters = (self._states[rank] for rank in meeting.waits)
+            sources.append((min(state.quiet if state.runs_on else state.still for state in waiters), [meeting]))
             for rank in meeting.blockers:
                 blocked_by[rank].append(meeting)
         sources += [(self._states[rank].quiet, list(meetings)) for rank, meetings in blocked_by.items()]

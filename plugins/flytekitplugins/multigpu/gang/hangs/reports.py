@@ -75,6 +75,8 @@ class RankState:
     condition: Condition = "running"
     joined: bool = True
     waits: tuple[Wait, ...] = ()
+    runs_on: bool = False
+    """Whether its main thread goes on in spite of `waits`, as it can after an asynchronous call."""
     entered: dict[str, int] = field(default_factory=dict)
     """How many collectives of each group it has begun."""
     section: Section | None = None

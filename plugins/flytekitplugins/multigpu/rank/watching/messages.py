@@ -29,6 +29,7 @@ class RankStatus(Message):
     """Changes whenever a collective, a send or a receive begins or ends."""
     returned: bool = False
     waits: tuple[Wait, ...] = ()
+    runs_on: bool = False
     entered: dict[str, int] = field(default_factory=dict)
     stacks: str | None = None
     """In faulthandler's format."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import select
+import sys
 import threading
 import time
 from pathlib import Path
@@ -30,6 +32,8 @@ class Reporter(threading.Thread):
         self._doorbell = os.open(directory / DOORBELL, os.O_RDWR | os.O_NONBLOCK)
         self._moves, self._moved_at = 0, time.monotonic()
         self._returned = False
+        self._place: object = None
+        self._ran_on_at = -math.inf
         self._looking = threading.Lock()
         # A thread that is inside torch while the interpreter shuts down aborts the process.
         atexit.register(lambda: progress.in_rank and self._looking.acquire(timeout=5))
@@ -75,4 +79,16 @@ class Reporter(threading.Thread):
             # What only the stack shows is the same wait again, if anything else shows one.
             waits = [wait for wait in waits if wait.kind != "call"] or waits
         dump = stacks.of_all_threads() if with_stacks else None
-        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), entered, dump)
+        runs_on = self._runs_on(now, has_waits=bool(waits))
+        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), runs_on, entered, dump)
+
+    def _runs_on(self, now: float, *, has_waits: bool) -> bool:
+        """A pending collective need not block. A main thread that is seen in different places does not spin in one."""
+        frame = sys._current_frames().get(threading.main_thread().ident or 0) if has_waits else None
+        place = frame and (frame.f_code, frame.f_lasti)
+        if place is None:
+            self._ran_on_at = -math.inf
+        elif self._place not in (None, place):
+            self._ran_on_at = now
+        self._place = place
+        return now - self._ran_on_at < 4 * self._settle

@@ -26,6 +26,7 @@ from .progress import Progress
 _UNASKED = {"transformers": (1800,), "accelerate": (600, 1800), "deepspeed": (1800,)}
 # For the other operations, ranks may rightly pass tensors of different shapes.
 _SAME_SHAPE_EVERYWHERE = ("all_reduce", "broadcast")
+_BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _BLOCKING_CALL = re.compile(r"(all_|reduce|broadcast|gather|scatter|i?send|i?recv|batch_)\w*|\w*barrier|split_group")
 
 
@@ -284,6 +285,9 @@ class TorchHooks:
             return None
 
     def _recorder(self, backend: str) -> Any:
+        # In this mode there may be no watchdog, which is what marks NCCL's collectives as complete.
+        if backend == "nccl" and any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT_VARIABLES):
+            return None
         return getattr(self._native, "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json", None)
 
     def _read(self, backend: str, *, entries: bool = False) -> dict[str, Any]:

@@ -98,7 +98,8 @@ class Tracker:
         condition = self._condition(now)
         # What a silent rank last said may be long over, and its CPU time real work.
         waits = self.status.waits if condition in ("running", "returned") else ()
-        worked_at = self._worked_without_spinning_at if any(wait.spins for wait in waits) else self._worked_at
+        spins = any(wait.spins for wait in waits) and not self.status.runs_on
+        worked_at = self._worked_without_spinning_at if spins else self._worked_at
         sections = [Section(section.name, section.limit, now - since) for section, since in self.sections.items()]
         return RankState(
             self.rank.number,
@@ -109,6 +110,7 @@ class Tracker:
             condition=condition,
             joined=self._joined,
             waits=waits,
+            runs_on=self.status.runs_on,
             entered=self.status.entered,
             section=max(sections, key=lambda section: section.limit - section.age, default=None),
             collectives=self._collectives(),
