@@ -152,6 +152,7 @@ def test_warnings(explained, config, variables, words):
     "config",
     [
         "ElasticTorch(nproc_per_node=8)",
+        "Guarded(), limits=Resources(gpu='8')",
         "ElasticTorch(nproc_per_node='auto'), limits=Resources(gpu='8')",
         "ElasticTorch(timeouts=Timeouts(total=500)), timeout=600",
         "ElasticTorch(timeouts=Timeouts(shutdown=300)), container_image='{{.image.gpu.fqn}}:1'",
@@ -214,7 +215,7 @@ main(["explain", "laptop.py", "train"])
 def test_explain_and_registration_work_as_on_a_laptop(tmp_path):
     others = "".join(
         f"\n@task(task_config={config})\ndef other_{number}() -> None:\n    pass\n"
-        for number, config in enumerate(["ElasticTorch(nnodes=2)", "HorovodJob(num_workers=2)"])
+        for number, config in enumerate(["ElasticTorch(nnodes=2)", "HorovodJob(num_workers=2)", "Guarded()"])
     )
     image = f"\nmultigpu_image({GIT!r}, defaults={{'CACHE_DIR': '/cache'}})\n"
     (tmp_path / "laptop.py").write_text(MODULE.format("SafeHorovod(nnodes=2)") + others + image)

@@ -12,7 +12,16 @@ from google.protobuf.json_format import ParseError
 from kubernetes import client
 
 from devcluster.waiting import wait_until
-from flytekitplugins.multigpu import ElasticTorch, HorovodJob, Launcher, RunPolicy, SafeHorovod, Timeouts, Worker
+from flytekitplugins.multigpu import (
+    ElasticTorch,
+    Guarded,
+    HorovodJob,
+    Launcher,
+    RunPolicy,
+    SafeHorovod,
+    Timeouts,
+    Worker,
+)
 from flytekitplugins.multigpu.explain.pods import custom_of, pods_of
 from harness import serialize
 
@@ -20,6 +29,7 @@ REAL = Path(__file__).parents[3] / "dev-cluster" / "real"
 DRY_RUN = ("create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=name")
 GPUS = Resources(cpu="8", mem="64Gi", gpu="8", ephemeral_storage="100Gi")
 CONFIGS = [
+    Guarded(),
     SafeHorovod(nproc_per_node=8),
     SafeHorovod(nnodes=2, spares=1, timeouts=Timeouts(shutdown=120)),
     ElasticTorch(nproc_per_node="auto", increase_shared_mem=False),
