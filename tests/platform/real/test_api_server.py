@@ -86,7 +86,7 @@ def test_every_pod_is_valid_and_passes_baseline(kubectl, templates, base):
     [({"hostNetwork": True}, "baseline"), ({"volumes": []}, "Not found"), ({"graceTime": 1}, "unknown field")],
 )
 def test_the_server_refuses_a_bad_pod(kubectl, templates, change, words):
-    assert words in kubectl(*DRY_RUN, objects=as_pods([{**pods_of(templates[0])[0].spec, **change}])).stderr
+    assert words in kubectl(*DRY_RUN, objects=as_pods([{**pods_of(templates[-1])[0].spec, **change}])).stderr
 
 
 def test_every_custom_field_parses_strictly(templates):
