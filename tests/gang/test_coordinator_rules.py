@@ -110,3 +110,23 @@ def test_a_pod_whose_ranks_cannot_be_killed_is_replaced():
     job.pods[0].say(m.RoundFailed(0, CRASH))
     job.run_until(lambda: 1 in job.starts)
     assert job.members(1) == [0, 2]
+
+
+def test_a_lead_without_the_code_still_leads_the_others():
+    job = Simulation(ElasticTorch(nnodes=2, spares=1))
+    job.pods[0].outbox.clear()
+    job.pods[0].say(m.Unfit(Failure("BundleError", "the disk is full")))
+    job.arrive(1)
+    job.arrive(2)
+    job.run_until(lambda: job.starts, limit=5)
+    assert job.members(0) == [1, 2]
+
+
+def test_a_culprit_that_cleans_up_slowly_is_waited_for_and_a_silent_one_is_named():
+    slow, silent = (running(ElasticTorch(nnodes=2, max_restarts=0)) for _ in range(2))
+    for job in (slow, silent):
+        job.pods[0].say(m.RoundFailed(0, BYSTANDER))
+        job.run_for(20)
+    slow.pods[1].say(m.RoundFailed(0, CRASH))
+    assert slow.run_to_verdict().failure.code == "RankCrashed"
+    assert "rank 1 on pod job-worker-1 neither failed nor returned" in silent.run_to_verdict().failure.text()

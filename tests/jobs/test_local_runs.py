@@ -143,3 +143,15 @@ def test_a_task_from_a_notebook_cell(tmp_path):
     run = subprocess.run([sys.executable, "-c", notebook], env=environment, capture_output=True, text=True, timeout=180)
     assert "result 14" in run.stdout
     assert "in helper: return FACTOR * int(" in run.stderr
+
+
+def test_a_mocked_task_starts_no_ranks():
+    from flytekit.testing import task_mock
+
+    @flytekit.task(task_config=ElasticTorch(nnodes=2))
+    def train() -> int:
+        return 0
+
+    with task_mock(train) as mock:
+        mock.return_value = 5
+        assert train() == 5

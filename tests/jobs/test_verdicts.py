@@ -215,3 +215,14 @@ def test_with_the_backend_plugin_off_the_task_fails_at_once(jobs):
     error = jobs.start(end, SafeHorovod(nnodes=2), {"how": ""}).error()
     assert (error.code, error.recoverable) == ("SetupError", False)
     assert_headline(error, "`pytorch` backend plugin", "enabled-plugins")
+
+
+def test_a_storage_fault_after_the_function_has_returned_can_be_retried(jobs):
+    def train() -> str:
+        from flytekit.core.data_persistence import FileAccessProvider
+
+        FileAccessProvider._put = None
+        return "offloaded" * 300_000
+
+    error = jobs.start(train, ElasticTorch()).error()
+    assert (error.code, error.recoverable, error.origin) == ("SYSTEM", True, "system")

@@ -234,7 +234,7 @@ class Coordinator:
                 self._conclude(now, None, round.outputs)
             elif round.watch and round.watch.failure:
                 round.fail(round.watch.failure, now)
-            if round.cause_is_known(now):
+            if round.cause_is_known(now, self._settings.limits.shutdown):
                 self._stop_round(now, "failed")
         if round.manner is None or round.stopping:
             return

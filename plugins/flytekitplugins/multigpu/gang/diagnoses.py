@@ -117,6 +117,14 @@ def left_early(failure: Failure, ranks: Collection[int], pods: list[str]) -> Fai
     )
 
 
+def left_without_a_word(failure: Failure, ranks: Collection[int], pods: list[str]) -> Failure:
+    return replace(
+        failure,
+        remedy=f"{name_ranks(ranks)} on pod {name_some(pods)} neither failed nor returned. Look there for a `finally` "
+        "block that leaves the group and then blocks. Otherwise check the network between the pods.",
+    )
+
+
 def version_warnings(members: list[Member]) -> list[str]:
     pods_by_version: dict[str, dict[str, list[str]]] = {}
     for member in members:

@@ -25,7 +25,8 @@ class Forming:
         """The pods of the next round, or None while it is better to wait."""
         job = self._settings.job
         chosen = self._roster.usable()[: job.max_pods]
-        if len(chosen) < job.min_pods or self._roster.lead.ready is None:
+        lead = self._roster.lead  # One that cannot host ranks can still lead.
+        if len(chosen) < job.min_pods or not (lead.ready or lead.unfit):
             return None
         full = len(chosen) == job.max_pods
         awaited = [index for index in self.missing() if not full or index < chosen[-1].index]

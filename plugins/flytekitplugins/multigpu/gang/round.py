@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from ..failure import ROLES, Failure
@@ -66,17 +67,25 @@ class Round:
         if self.failure is None or ROLES.index(failure.role) > ROLES.index(self.failure.role):
             self.failure = failure
 
-    def cause_is_known(self, now: float) -> bool:
-        return self.failure is not None and (
-            self.failure.role == "cause"
-            or len(self.finished) + len(self.failed) >= self.world_size
-            or now >= self.first_failed_at + WAIT_FOR_CAUSE
-        )
+    def cause_is_known(self, now: float, patience: float) -> bool:
+        """When most ranks have lost a peer, the few that say nothing are probably it, and get `patience`."""
+        if self.failure is None:
+            return False
+        unheard = self.world_size - len(self.finished) - len(self.failed)
+        few = self.failure.role == "bystander" and unheard <= len(self.failed)
+        wait = max(WAIT_FOR_CAUSE, patience) if few else WAIT_FOR_CAUSE
+        return self.failure.role == "cause" or unheard <= 0 or now >= self.first_failed_at + wait
+
+    def _pods_of(self, ranks: Set[int]) -> list[str]:
+        return [seat.name for seat in self.seats.values() if not ranks.isdisjoint(seat.ranks)]
 
     def diagnosis(self) -> Failure | None:
+        if self.failure is None or self.failure.role != "bystander":
+            return self.failure
         # Across pods, news of a rank's return can arrive after the error that its exit caused.
-        gone = self.finished_before_failure or self.finished
-        if self.failure and self.failure.role == "bystander" and gone:
-            pods = [seat.name for seat in self.seats.values() if not gone.isdisjoint(seat.ranks)]
-            return diagnoses.left_early(self.failure, gone, pods)
+        if gone := self.finished_before_failure or self.finished:
+            return diagnoses.left_early(self.failure, gone, self._pods_of(gone))
+        unheard = set(range(self.world_size)) - self.failed
+        if 0 < len(unheard) <= len(self.failed):
+            return diagnoses.left_without_a_word(self.failure, unheard, self._pods_of(unheard))
         return self.failure

@@ -11,6 +11,7 @@ from ..failure import Failure
 from ..gang import diagnoses
 from ..gang import messages as m
 from ..gang.roster import lead_name
+from ..settings.job import VERDICT_TIME
 from ..settings.values import format_duration
 from . import ending
 from .context import Pod
@@ -114,8 +115,10 @@ class Follower:
                 await asyncio.sleep(self._pod.settings.beat_interval)
                 continue
             if verdict := await self._read_ledger():
-                await self._host.stop("failed" if verdict.failure else "finished")
-                await ending.settle_and_exit(self._pod, verdict)
+                verdict = await self._pod.ledger.settle(verdict)
+                stopping = self._host.stop("failed" if verdict.failure else "finished")
+                await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
+                ending.exit_with(self._pod, verdict)
                 return
             if now >= next_notice:
                 next_notice = now + _NOTICE_INTERVAL

@@ -88,7 +88,10 @@ class RankGroup:
             await asyncio.wait([asyncio.ensure_future(worker.process.wait()) for worker in workers], timeout=grace)
         for rank in self.ranks:
             if rank.worker and rank.worker.process.status is None and manner != "failed":
-                log.warning(f"Killing rank {rank.number}, which has not exited within the `shutdown` limit.")
+                log.warning(
+                    f"Killing rank {rank.number}, which has not exited within `shutdown`. What its threads and exit "
+                    "handlers were still writing is lost: wait for that inside the task, or raise the limit."
+                )
 
     async def flush_output(self) -> None:
         await asyncio.gather(*(rank.worker.last_words() for rank in self.ranks if rank.worker))

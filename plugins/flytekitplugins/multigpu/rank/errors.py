@@ -13,10 +13,11 @@ from .messages import RankAssignment
 
 _TRANSPORT_ERRORS = {"DistNetworkError", "DistStoreError", "DistBackendError"}
 _TRANSPORT_WORDS = re.compile(
-    r"Horovod has been shut down|gloo/transport|Connection (closed|reset) by peer|Gloo connectFullMesh"
+    r"Horovod has been shut down|gloo/transport|Gloo connectFullMesh"
     r"|NCCL communicator was aborted|ncclRemoteError|ncclSystemError|nccl\w+ failed: (unhandled system|remote process)"
 )
 _MISUSE_WORDS = re.compile(r"ncclInvalidUsage|ncclInvalidArgument|Duplicate GPU|out of memory|[Mm]ismatch")
+_OWN_GPU_WORDS = re.compile(r"ncclUnhandledCudaError|ncclInternalError|unhandled cuda error|CUDA error")
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -72,11 +73,15 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
         )
     first_line = _text_of(error).partition("\n")[0]
     failure = replace(failure, summary=f"{who} raised {type(error).__name__}" + (first_line and f": {first_line}"))
+    if is_communication_error(error) and _OWN_GPU_WORDS.search(trace):
+        return replace(
+            failure, remedy="NCCL failed on this rank's own GPU. Run with NCCL_DEBUG=INFO.", restartable=True
+        )
     if is_communication_error(error):
         remedy = "no rank failed for a reason of its own, so check the network between the pods."
         return replace(failure, remedy=remedy, restartable=True, role="bystander")
     if failure.origin == "system":
-        return replace(failure, remedy="flytekit failed on the task's inputs or outputs. See the trace below.")
+        return replace(failure, remedy="flytekit failed outside the task's function. See the trace below.")
     if failure.recoverable:
         return replace(failure, remedy="set `retries` or raise `max_restarts` to try more often.", restartable=True)
     return replace(failure, remedy="fix the error in the trace below. Another try would only repeat it.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,9 @@ class FlytekitRun:
             if os.getpid() != pid:
                 raise
             self._execution.finished = False
+            if self._execution.error is None and isinstance(error, Exception):
+                # Such as the last upload. A plain task would exit with 1 here, and be retried.
+                self._execution.error_document = Failure("SYSTEM", "", detail=traceback.format_exc(), origin="system")
             self._execution.error = self._execution.error or error
         return self._execution
 

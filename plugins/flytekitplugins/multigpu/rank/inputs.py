@@ -46,28 +46,37 @@ class SharedInputs:
         """If the rank that downloads dies, the kernel frees its lock and the next one begins again."""
         entry = self._directory / hashlib.sha256(str(uri).encode()).hexdigest()
         entry.mkdir(parents=True, exist_ok=True)
-        complete = entry / "complete" / "data"
+        complete, inventory = entry / "complete" / "data", entry / "complete" / "inventory"
         with open(entry / "lock", "w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            if not complete.parent.exists():
-                shutil.rmtree(entry / "partial", ignore_errors=True)
-                download(str(entry / "partial" / "data"))
-                os.rename(entry / "partial", complete.parent)
-        files = [path for path in complete.rglob("*") if path.is_file()] if complete.is_dir() else [complete]
-        if not complete.exists():  # An empty directory, which object stores do not have.
-            return
-        place = shutil.copyfile if sum(file.stat().st_size for file in files) <= MAX_COPIED_BYTES else _link
+            # Root can write through a read-only link, and a restart must not take that for the input.
+            if not inventory.exists() or inventory.read_text() != repr(_inventory(complete)):
+                shutil.rmtree(complete.parent, ignore_errors=True)
+                complete.parent.mkdir()
+                download(str(complete))
+                inventory.write_text(repr(_inventory(complete)))
+            size = sum(size for _, size, _ in _inventory(complete))
+        place = shutil.copyfile if size <= MAX_COPIED_BYTES else _link
         if complete.is_dir():
             shutil.copytree(complete, target, copy_function=place, dirs_exist_ok=True)
-        else:
+        elif complete.exists():  # Otherwise an empty directory, which object stores do not have.
             target = target / str(uri).rpartition("/")[2] if target.is_dir() else target
             target.parent.mkdir(parents=True, exist_ok=True)
             place(complete, target)
 
 
+def _inventory(root: Path) -> list[tuple[str, int, int]]:
+    files = (path for path in sorted([root, *root.rglob("*")]) if path.is_file())
+    return [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+
+
 def _link(source: str | Path, target: str | Path) -> None:
+    """The target may exist: each of a rank's DataLoader workers fetches to the same path."""
+    draft = f"{target}.{os.getpid()}.draft"
     try:
         os.chmod(source, 0o444)
-        os.link(source, target)
+        os.link(source, draft)
     except OSError:
-        shutil.copyfile(source, target)
+        shutil.copyfile(source, draft)
+    os.replace(draft, target)
+    Path(draft).unlink(missing_ok=True)  # Renaming one link of a file onto another leaves both.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 import os
 from collections.abc import Callable
@@ -70,7 +71,9 @@ class SupervisedTask(PythonFunctionTask[Any]):
         return kubeflow.pytorch_job(self.job, self.task_config.run_policy)
 
     def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
-        if IN_RANK_VARIABLE in os.environ:
+        # flytekit.testing puts a function of its own on the instance, and leaves the class's method there afterwards.
+        is_mocked = not inspect.ismethod(self.execute)
+        if IN_RANK_VARIABLE in os.environ or is_mocked:
             return super().dispatch_execute(ctx, input_literal_map)
         return local.run(self, self.job, self.launcher_command(), ctx, input_literal_map)
 
