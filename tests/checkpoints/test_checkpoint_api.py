@@ -126,6 +126,23 @@ def test_an_upload_that_never_ends_does_not_hold_up_the_job(jobs):
     job.assert_nothing_left()
 
 
+def test_waiting_for_the_store_is_no_hang(jobs):
+    def patient() -> str:
+        from flytekitplugins.multigpu.checkpoints.attempts import grace_uri
+
+        prefix = f"{flytekit.current_context().raw_output_prefix}/_flytecheckpoints"
+        if count_run() == 0:
+            Path(grace_uri(prefix, 1)).parent.mkdir(parents=True)
+            Path(grace_uri(prefix, 1)).write_text("1e99 7")  # As if a pod had been killed in its grace period.
+            raise FlyteRecoverableException("again")
+        began = time.monotonic()
+        assert checkpoints.latest() is None and time.monotonic() - began > 7
+        return "resumed"
+
+    job = jobs.start(patient, ElasticTorch(max_restarts=0, timeouts=Timeouts(idle=4)), retries=1)
+    assert job.result() == "resumed"
+
+
 def test_a_local_run_resumes_after_a_restart(jobs, monkeypatch):
     def local() -> str:
         gang, flyte = Gang(), flytekit.current_context().checkpoint

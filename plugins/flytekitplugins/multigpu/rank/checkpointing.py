@@ -13,9 +13,17 @@ from typing import Any
 
 from .. import wire
 from ..checkpoints import session, sigterm
-from ..checkpoints.messages import ATTEMPT_VARIABLE, CheckpointAnswer, CheckpointPlace, LatestWanted, SaveWanted
+from ..checkpoints.messages import (
+    ATTEMPT_VARIABLE,
+    CheckpointAnswer,
+    CheckpointPlace,
+    LatestWanted,
+    SaveWanted,
+    transfer_limit,
+)
 from ..child import Channel
 from ..gang.messages import Progressed
+from ..sections import slow_section
 from .flyte_checkpoint import RankCheckpoint
 from .flytekit_hooks import replace_checkpoint
 from .messages import RankAssignment
@@ -55,7 +63,7 @@ class _AgentSession:
         return Path(path) if path else None
 
     def transferring(self, name: str) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+        return slow_section(name, timeout=transfer_limit(self._assignment.limits))
 
     def report_progress(self) -> None:
         self._channel.send(Progressed())
