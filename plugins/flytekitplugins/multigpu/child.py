@@ -31,7 +31,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._lines = connection.makefile("rb")
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()  # A signal handler may save a checkpoint in the middle of a send.
         self._owner = os.getpid()
 
     def send(self, message: wire.Message) -> None:
