@@ -90,7 +90,7 @@ def like_torchrun(program, *options):
 
 
 def dlrover(directory, pods, ranks):
-    return [["dlrover-run", "--nnodes=1", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}", str(WORKLOAD)]]
+    return [["dlrover-run", "--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}", str(WORKLOAD)]]
 
 
 CONTENDERS = {
