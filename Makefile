@@ -8,7 +8,7 @@ export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-platform lint
+.PHONY: demo test test-platform lint bench
 
 demo: .venv/.horovod
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,19 @@ test: .venv/.dev .venv/.horovod
 # Against a real kube-apiserver and MinIO on loopback, and through the images' install steps.
 test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod
 	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/pytest --numprocesses 2 --dist loadfile tests/platform/real $(ARGS)
+
+# About an hour and a half, half an hour of it watching an agent. scale.py and soak.py need root.
+FIGURES := build/figures.json
+bench: .venv/.dev .venv/.horovod
+	$(BIN)/pip install --quiet matplotlib
+	mkdir -p build && rm -f $(FIGURES)
+	$(BIN)/python benchmarks/peers.py --json $(FIGURES)
+	$(BIN)/python benchmarks/fast_execute.py
+	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/coordinator.py
+	$(BIN)/python benchmarks/bundle_race.py
+	if [ "$$(id -u)" = 0 ]; then $(BIN)/python benchmarks/scale.py --json $(FIGURES) && $(BIN)/python benchmarks/soak.py; fi
+	$(BIN)/python benchmarks/plot.py $(FIGURES) build/performance.png
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
