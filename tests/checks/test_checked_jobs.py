@@ -17,7 +17,7 @@ import pytest
 from flytekit.tools.translator import get_serializable
 
 from devcluster import PodPlan
-from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
+from flytekitplugins.multigpu import ElasticTorch, Guarded, SafeHorovod, Timeouts
 from harness import needs_root, settings
 from toolkit import Gang, count_run, own_rank, shared, wait_for
 
@@ -252,3 +252,25 @@ def test_a_map_task_runs_its_checks(jobs):
     run = jobs.cluster.start_workflow(workflow, tasks, env={"TEST_SHARED": str(jobs.shared)})
     assert run.wait(180).succeeded, run.logs()
     assert (jobs.shared / "checked").read_text() == "."
+
+
+def test_a_guarded_task_imports_no_torch_and_outlives_gpus_that_it_was_not_given(jobs, gpus):
+    def nothing() -> int:
+        return 1
+
+    imports = jobs.shared / "imports"
+    with (gpus.file.parent / "sitecustomize.py").open("a") as file:
+        file.write(
+            "import sys\n"
+            "class Spy:\n"
+            "    def find_spec(name, *_):\n"
+            "        if name in ('torch', 'flytekit') and sys._getframe(2).f_code.co_name != 'find_spec':\n"
+            f"            print(name, file=open({str(imports)!r}, 'a'), flush=True)\n"
+            "sys.meta_path.insert(0, Spy)\n"
+        )
+    gpus.change(0, remap_failed=1)
+    env = {**gpus.environment, "NVIDIA_VISIBLE_DEVICES": "all"}
+    job = jobs.start(nothing, Guarded(health_checks=[dataset_is_mounted]), env=env)
+    assert job.result() == 1 and (jobs.shared / "checked").exists()
+    assert "WARNING: Health check gpu-remapping: GPU 0" in job.logs() and "1 fail" not in job.logs()
+    assert set(imports.read_text().split()) == {"flytekit"}

@@ -45,6 +45,7 @@ def _meet(channel: child.Channel, request: PrepareMeeting) -> None:
     import torch.distributed as dist
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+    torch.set_num_threads(1)
     listener: socket.socket | None = None
     if request.rank == 0:
         listener = network.listen(loopback_only=request.seat.address == LOOPBACK)

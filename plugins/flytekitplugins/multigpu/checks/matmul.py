@@ -24,6 +24,7 @@ def check(context: Context) -> Finding:
         return skipped("torch is not installed")
     import torch
 
+    torch.set_num_threads(1)  # On busy cores, threads that wait for each other take a hundred times as long.
     count = torch.cuda.device_count()
     if count and not torch.cuda.is_available():
         return failed(

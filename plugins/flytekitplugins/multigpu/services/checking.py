@@ -68,7 +68,7 @@ class Checking(Service):
         self._context = replace(self._context, first_seen=seen)
         self._report = health.Checked(backend=self._backend(), matmul_seconds=seen.get("matmul", {}).get("seconds"))
         self._take([*findings, *of_store], announce=True)
-        counts = collections.Counter(finding.status for finding in (*findings, *of_store))
+        counts = collections.Counter(self._weighed(finding).status for finding in (*findings, *of_store))
         tally = ", ".join(f"{counts[status]} {status}" for status in reversed(health.STATUSES) if counts[status])
         log.info(f"Health checks: {tally or 'none'} ({time.monotonic() - began:.2f} s).")
         if self._has_gpus or catalogue.INFINIBAND in self._ran:
@@ -180,13 +180,17 @@ class Checking(Service):
         except (Crashed, OSError) as error:
             log.warning(f"There will be no more health checks during the run: {error}")
 
+    def _weighed(self, finding: Finding) -> Finding:
+        # CUDA images set this, so a pod that asked for no GPU sees those of the whole node.
+        may_be_anothers = self._context.tolerant and os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+        is_of_a_gpu = finding.check in (catalogue.XID, *(check.name for check in catalogue.NVML))
+        is_excused = finding.status == "fail" and is_of_a_gpu and may_be_anothers
+        return replace(finding, status="warn") if is_excused else finding
+
     def _take(self, findings: list[Finding], *, announce: bool = False) -> None:
         """Logs what is new, and tells the coordinator of failures. A pod that has failed stays failed."""
         assert self._report
-        if self._context.tolerant and os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all":
-            # CUDA images set this, so a pod that asked for no GPU sees those of the whole node.
-            of_gpus = {catalogue.XID, *(check.name for check in catalogue.NVML)}
-            findings = [replace(f, status="warn") if f.check in of_gpus and f.status == "fail" else f for f in findings]
+        findings = [self._weighed(finding) for finding in findings]
         for finding in findings:
             if finding.status in ("warn", "fail") and (finding.check, finding.reason) not in self._logged:
                 self._logged.add((finding.check, finding.reason))
