@@ -90,7 +90,20 @@ def like_torchrun(program, *options):
 
 
 def dlrover(directory, pods, ranks):
-    return [["dlrover-run", "--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}", str(WORKLOAD)]]
+    return [["dlrover-run", "--nnodes=1", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}", str(WORKLOAD)]]
+
+
+def start_dlrover_master(directory):
+    """Before the clock starts. dlrover-run cannot start its own on this torch."""
+    python, port = Path(shutil.which("dlrover-run", path=PATH)).with_name("python"), free_port()
+    options = [f"--port={port}", "--node_num=1", "--job_name=bench", "--platform=local"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": directory}
+    master = subprocess.Popen([python, "-m", "dlrover.python.master.main", *options], **quiet)
+    while master.poll() is None:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return master, {"DLROVER_MASTER_ADDR": f"127.0.0.1:{port}"}
+        time.sleep(0.1)
+    raise RuntimeError("DLRover's master did not start.")
 
 
 CONTENDERS = {
@@ -115,8 +128,10 @@ class Run:
         for index in range(pods):
             (self.directory / f"pod-{index}").mkdir()
         commands = CONTENDERS[contender](self.directory, pods, ranks)
+        self._master, master = start_dlrover_master(self.directory) if contender == "dlrover-run" else (None, {})
         environment = {
             **os.environ,
+            **master,
             **PEERS_NEED,
             **variables,
             "PATH": PATH,
@@ -148,8 +163,9 @@ class Run:
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        for pod in self.pods:
-            pod.wait()
+        for process in filter(None, [*self.pods, self._master]):
+            process.kill()
+            process.wait()
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def processes(self):
@@ -160,7 +176,7 @@ class Run:
         lines = (self.directory / "events").read_text().split("\n")[:-1]
         return [event for event in map(json.loads, lines) if event["event"] == kind]
 
-    def wait_for(self, kind, count, limit=120):
+    def wait_for(self, kind, count, limit=60):
         """The last of `count` such events."""
         deadline = time.monotonic() + limit
         while True:

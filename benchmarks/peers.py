@@ -39,8 +39,14 @@ def report(measure, unit, samples, targets):
 def in_turns(runs, names, measure):
     samples = {name: [] for name in names}
     for _ in range(runs):
-        for name in names:
-            samples[name].append(measure(name))
+        for name in list(samples):
+            try:
+                samples[name].append(measure(name))
+            except RuntimeError as error:
+                if name not in OPTIONAL_PEERS:
+                    raise
+                click.echo(f"Leaving out {error}", err=True)
+                del samples[name]
     return samples
 
 
