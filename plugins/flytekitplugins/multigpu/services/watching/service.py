@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 from dataclasses import replace
 from importlib import metadata
@@ -97,6 +98,10 @@ class Watching(Service):
         elif isinstance(message, Overview):
             self._desk.answer(message)
         elif isinstance(message, Stop):
+            for tracker in self._trackers.values():
+                # It cannot act on SIGTERM, so its time for exit handlers would only delay the verdict.
+                if message.manner == "failed" and tracker.rank.worker and tracker.is_stopped():
+                    tracker.rank.worker.process.signal(signal.SIGKILL)
             self._trackers = {}
 
     def beat(self) -> None:

@@ -41,7 +41,11 @@ async def take(
     for tracker in live:
         tracker.stacks = None
         _ring(tracker)
-    await _until(lambda: all(t.stacks is not None or t.is_silent(clock()) or not t.pid for t in live), _ANSWER_PATIENCE)
+
+    def may_yet_answer(tracker: Tracker) -> bool:
+        return tracker.stacks is None and bool(tracker.pid) and not (tracker.is_silent(clock()) or tracker.is_stopped())
+
+    await _until(lambda: not any(map(may_yet_answer, live)), _ANSWER_PATIENCE)
     own, of_children = await asyncio.gather(
         asyncio.gather(*(_own_stack(tracker) for tracker in live)),
         asyncio.gather(

@@ -120,10 +120,10 @@ class Tracker:
     def _condition(self, now: float) -> Condition:
         if self.rank.reported:
             return "finished"
-        if not self.is_silent(now):
-            return "returned" if self.status.returned else "running"
         if self.is_stopped():
             return "stopped"
+        if not self.is_silent(now):
+            return "returned" if self.status.returned else "running"
         return "starting" if self._heard_at is None else "silent"
 
     def _collectives(self) -> int:
