@@ -305,7 +305,7 @@ def test_an_outage_holds_up_no_save_and_the_newest_arrives_after_it(world, monke
             raise ConnectionError("down")
 
     intercept(monkeypatch, fail)
-    uploads = Uploads(pod, lambda: completed.append(True))
+    uploads = Uploads(pod, lambda step: completed.append(True))
     for step in range(6):
         uploads.make_room(patience=600)
         uploads.add(world.snapshot(pod, 0, step))
@@ -318,7 +318,7 @@ def test_a_stalled_store_does_not_fill_the_disk(world, monkeypatch):
     (pod,) = world.pods(1)
     back = threading.Event()
     intercept(monkeypatch, lambda *_: back.wait())
-    uploads = Uploads(pod, lambda: None)
+    uploads = Uploads(pod, lambda step: None)
     for step in range(6):
         uploads.make_room(patience=0.01)
         uploads.add(world.snapshot(pod, 0, step))

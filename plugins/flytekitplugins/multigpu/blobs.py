@@ -35,12 +35,13 @@ def read(uri: str) -> bytes | None:
         return None
 
 
-def write(uri: str, data: bytes) -> None:
+def write(uri: str, data: bytes, content_type: str = "") -> None:
     """Readers see the old object or the new one, never a part."""
     if path := local_path(uri):
         os.replace(_draft(path, data), path)
     else:
-        filesystem(uri).pipe_file(uri, data)
+        option = {"s3": "ContentType", "gs": "content_type"}.get(uri.partition("://")[0])
+        filesystem(uri).pipe_file(uri, data, **({option: content_type} if option and content_type else {}))
 
 
 def create(uri: str, data: bytes) -> bytes:

@@ -89,6 +89,7 @@ class Keeper:
         self._pods = pods
         self._began = began
         self._latest: Path | None = None
+        self.resumed_step: int | None = None
         self._uploaded: list[Name] = []
         self._warned: set[str] = set()
 
@@ -174,7 +175,7 @@ class Keeper:
         for other in self._resumed.iterdir():
             if other != directory.parent:
                 shutil.rmtree(other, ignore_errors=True)
-        step = int(pin.name.rpartition("-")[2])
+        self.resumed_step = step = int(pin.name.rpartition("-")[2])
         source = f"{downloaded / 1e6:.1f} MB of it downloaded" if downloaded else "from this pod's disk"
         log.info(f"Resuming from the checkpoint of step {step}: {_amount(pin)}, {source}.")
         self._latest = directory / pin.files[0].path if pin.lone_file else directory

@@ -14,7 +14,7 @@ _LONGEST_PAUSE = 5.0
 
 
 class Uploads:
-    def __init__(self, keeper: Keeper, on_complete: Callable[[], None]) -> None:
+    def __init__(self, keeper: Keeper, on_complete: Callable[[int], None]) -> None:
         self._keeper = keeper
         self._on_complete = on_complete
         self._pending: collections.deque[Snapshot] = collections.deque()
@@ -64,5 +64,5 @@ class Uploads:
                     self._keeper.discard(snapshot)
                     return
         if manifest:
-            self._on_complete()
+            self._on_complete(snapshot.name.step)
         self._keeper.tidy(snapshot, manifest)

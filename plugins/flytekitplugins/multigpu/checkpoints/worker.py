@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..child import Channel
-from ..gang.messages import Progressed
+from ..gang.messages import Progressed, Resumed
 from .format import Name
 from .keeper import Keeper, Unavailable, describe, persistently
 from .messages import CheckpointAnswer, FinishUploads, KeepCheckpoints, LatestWanted, SnapshotWanted
@@ -33,11 +33,16 @@ def main(channel: Channel) -> None:
     if "://" in order.attempt.prefix:
         import flytekit  # noqa: F401  Its import is not safe from several threads at once.
     keeper = Keeper(Series(order.attempt, order.round), Path(order.directory), order.position, order.pods, order.began)
-    uploads = Uploads(keeper, lambda: channel.send(Progressed()))
+    uploads = Uploads(keeper, lambda step: channel.send(Progressed(step)))
 
     def save(request: SnapshotWanted) -> None:
         uploads.make_room(order.patience)
         uploads.add(keeper.snapshot(Name(order.round, request.era, request.step), [*map(Path, request.paths)]))
+
+    def latest() -> Path | None:
+        if path := persistently(keeper.latest, order.patience):
+            channel.send(Resumed(keeper.resumed_step))
+        return path
 
     def answer(id: int, work: Callable[..., Path | None], *arguments: object) -> None:
         try:
@@ -53,7 +58,7 @@ def main(channel: Channel) -> None:
         if isinstance(request, SnapshotWanted):
             answer(request.id, save, request)
         elif isinstance(request, LatestWanted):
-            answer(request.id, persistently, keeper.latest, order.patience)
+            answer(request.id, latest)
         elif isinstance(request, FinishUploads):
             uploads.drain()
             break

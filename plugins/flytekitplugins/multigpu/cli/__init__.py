@@ -10,10 +10,12 @@ import click
 _COMMANDS = {
     "cache": "cache",
     "doctor": "doctor",
+    "drill": "drill",
     "explain": "explain",
     "fast-execute": "fast_execute",
     "install-horovod": "install_horovod",
     "pod": "pod",
+    "report": "report",
     "stacks": "stacks",
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..failure import Failure
 from ..wire import Message
 from .messages import Verdict
 
@@ -46,4 +47,33 @@ class Finish:
     verdict: Verdict
 
 
-Action = Send | Disconnect | Log | Wake | Store | Finish
+@dataclass(frozen=True)
+class Event:
+    """Something for the report that no message says. There is nothing to carry out."""
+
+
+@dataclass(frozen=True)
+class PodGone(Event):
+    index: int
+    how: str
+    silence: float = 0.0
+
+
+@dataclass(frozen=True)
+class Diagnosed(Event):
+    """Why the round is being stopped. Comes again once its ranks are gone, when more may be known."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Stalled(Event):
+    """A hang is past its limit. Under `report_only` the round goes on."""
+
+    failure: Failure
+    culprits: tuple[int, ...]
+    waiters: tuple[int, ...]
+    lasted: float
+
+
+Action = Send | Disconnect | Log | Wake | Store | Finish | Event

@@ -8,7 +8,7 @@ from ..settings.values import format_duration
 from ..wire import Message
 from . import diagnoses
 from . import messages as m
-from .actions import Action, Disconnect, Finish, Log, Send, Store, Wake
+from .actions import Action, Diagnosed, Disconnect, Finish, Log, PodGone, Send, Store, Wake
 from .forming import Forming
 from .hangs import HangWatch
 from .restarts import RestartBudget
@@ -168,6 +168,7 @@ class Coordinator:
 
     def _remove(self, now: float, member: Member, how: str) -> None:
         self.roster.remove(member, how)
+        self._actions.append(PodGone(member.index, how, now - member.last_heard))
         round = self._round
         if round and member.index in {*round.seats, round.opener}:
             round.stopping.discard(member.index)
@@ -244,6 +245,7 @@ class Coordinator:
             return
         survivors = [self.roster.members[index] for index in round.seats if index in self.roster.members]
         failure = self._vetting.explain(failure, survivors)
+        self._actions.append(Diagnosed(failure))
         collectives = round.watch.collectives if round.watch else 0
         if final := self._budget.spend(failure, checkpointed=round.checkpointed, collectives=collectives):
             self._conclude(now, final)
@@ -288,7 +290,10 @@ class Coordinator:
         round.manner = manner
         round.stopping = {*round.seats, round.opener} & self.roster.members.keys()
         round.stop_deadline = now + self._settings.limits.shutdown + KILL_PATIENCE
-        self._actions += [Send(index, m.Stop(round.number, manner)) for index in sorted(round.stopping)]
+        if failure := round.diagnosis():
+            self._actions.append(Diagnosed(failure))
+        stop = m.Stop(round.number, manner, failure.rank if failure else None)
+        self._actions += [Send(index, stop) for index in sorted(round.stopping)]
 
     def _dismiss_leavers(self) -> None:
         """A leaving pod stays until the round's fate is known: if that is a verdict, it may exit cleanly."""

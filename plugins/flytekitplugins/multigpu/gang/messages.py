@@ -63,6 +63,15 @@ class Leaving(Message):
 class Progressed(Message):
     """A checkpoint is complete, so a restart would not begin where this round did."""
 
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Resumed(Message):
+    """A rank has been given a checkpoint. Flyte's own checkpoints have no step."""
+
+    step: int | None = None
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -141,6 +150,7 @@ StopManner = Literal["finished", "failed", "preempted"]
 class Stop(Message):
     round: int
     manner: StopManner
+    failed_rank: int | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from .ledger import Ledger
 from .processes import ProcessTree
 from .spawner import Spawner
 from .storage import Storage
+from .witness import Witness
 
 
 @dataclass
@@ -31,13 +32,23 @@ class Pod:
     storage: Storage
     ledger: Ledger
     exit_code: asyncio.Future[int]
-    step: str = "starting"
-    """What the pod is doing, for the errors and log lines of pods that wait for it."""
+    witness: Witness = field(default_factory=Witness)
     code_environment: dict[str, str] = field(default_factory=dict)
     """The variables with which a process finds the task's code."""
     code_needs_fresh_process: bool = False
     to_coordinator: Callable[[Message], None] | None = None
     _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    _step: str = "starting"
+
+    @property
+    def step(self) -> str:
+        """What the pod is doing, for the errors and log lines of pods that wait for it."""
+        return self._step
+
+    @step.setter
+    def step(self, step: str) -> None:
+        self._step = step
+        self.witness.stepped(step)
 
     def send(self, message: Message) -> None:
         """To the coordinator. Dropped while there is no connection, since losing that ends the pod's round anyway."""

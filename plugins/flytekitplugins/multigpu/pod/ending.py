@@ -13,7 +13,9 @@ FAIL_ON_ERROR_VARIABLE = "FLYTE_FAIL_ON_ERROR"
 
 
 async def settle_and_exit(pod: Pod, proposal: Verdict) -> None:
-    exit_with(pod, await pod.ledger.settle(proposal))
+    verdict = await pod.ledger.settle(proposal)
+    await pod.witness.sign_off(verdict)
+    exit_with(pod, verdict)
 
 
 def exit_with(pod: Pod, stored: Verdict) -> None:

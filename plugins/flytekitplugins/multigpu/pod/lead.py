@@ -42,6 +42,7 @@ class Lead:
         if pod.settings.job.layout != "single" and not await self._open_to_pods():
             await ending.settle_and_exit(pod, m.Verdict(diagnoses.lead_lost(pod.identity.name, "it started again")))
             return
+        pod.witness.leads(self._coordinator.roster)
         pod.to_coordinator = self._from_own_pod
         self._host.introduce()
         while True:
@@ -94,6 +95,7 @@ class Lead:
             if earlier := self._links.get(hello.index):
                 earlier.close()
             self._links[hello.index] = link
+            self._pod.witness.heard(hello.index, hello)
             self._carry_out(self._coordinator.joined(time.monotonic(), hello))
             async for message in link:
                 if self._links.get(hello.index) is not link:
@@ -121,6 +123,7 @@ class Lead:
         asyncio.get_running_loop().call_soon(self._receive, self._pod.identity.index, message)
 
     def _receive(self, index: int, message: wire.Message) -> None:
+        self._pod.witness.heard(index, message)
         self._carry_out(self._coordinator.received(time.monotonic(), index, message))
 
     def _wake(self) -> None:
@@ -128,6 +131,7 @@ class Lead:
 
     def _carry_out(self, decided: list[actions.Action]) -> None:
         for action in decided:
+            self._pod.witness.decided(action)
             match action:
                 case actions.Send(index, message) if index == self._pod.identity.index:
                     self._host.handle(message)
@@ -142,10 +146,15 @@ class Lead:
                 case actions.Store(verdict):
                     self._pod.background(self._store(verdict))
                 case actions.Finish(verdict):
-                    for link in self._links.values():
-                        link.send(verdict)
-                    ending.exit_with(self._pod, verdict)
+                    self._pod.background(self._finish(verdict))
+
+    async def _finish(self, verdict: m.Verdict) -> None:
+        await self._pod.witness.sign_off(verdict)
+        for link in self._links.values():
+            link.send(verdict)
+        ending.exit_with(self._pod, verdict)
 
     async def _store(self, proposal: m.Verdict) -> None:
         verdict = await self._pod.ledger.settle(proposal)
+        self._pod.witness.stored(verdict)
         self._carry_out(self._coordinator.stored(time.monotonic(), verdict))

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 
 from .. import blobs, bundle, child, wire
 from ..gang.messages import Verdict
+from ..report import publishing
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ _OPERATIONS: dict[str, Callable[[str, str], str | None]] = {
     "create": lambda uri, text: blobs.create(uri, text.encode()).decode(errors="replace"),
     "probe": lambda prefix, _: blobs.probe(prefix),
     "publish": _publish,
+    "report": publishing.publish,
     "install": lambda uri, dest_dir: json.dumps(asdict(bundle.install(uri, dest_dir or None))),
 }
 

@@ -22,7 +22,7 @@ from ..checkpoints.messages import (
     transfer_limit,
 )
 from ..child import Channel
-from ..gang.messages import Progressed
+from ..gang.messages import Progressed, Resumed
 from ..sections import slow_section
 from .flyte_checkpoint import RankCheckpoint
 from .flytekit_hooks import replace_checkpoint
@@ -38,7 +38,9 @@ def install(assignment: RankAssignment, channel: Channel) -> None:
     attempt = wire.decode_as(CheckpointPlace, place.encode()).attempt
     agent = _AgentSession(assignment, channel)
     session.serve_this_process(agent)
-    replace_checkpoint(lambda: RankCheckpoint(attempt, assignment, agent.transferring, agent.report_progress))
+    replace_checkpoint(
+        lambda: RankCheckpoint(attempt, assignment, agent.transferring, agent.report_progress, agent.report_resume)
+    )
 
 
 class _AgentSession:
@@ -67,6 +69,9 @@ class _AgentSession:
 
     def report_progress(self) -> None:
         self._channel.send(Progressed())
+
+    def report_resume(self) -> None:
+        self._channel.send(Resumed())
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[int]:

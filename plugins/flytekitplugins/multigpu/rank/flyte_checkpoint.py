@@ -33,12 +33,14 @@ class RankCheckpoint(SyncCheckpoint):
         assignment: RankAssignment,
         transferring: Callable[[str], AbstractContextManager[Any]],
         on_saved: Callable[[], None],
+        on_restored: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(checkpoint_dest=attempt.prefix, checkpoint_src=attempt.previous)
         self._series = FlyteSeries(attempt, assignment.round)
         self._assignment = assignment
         self._transferring = transferring
         self._on_saved = on_saved
+        self._on_restored = on_restored
         self._saves = 0
         self._restored: Path | None = None
 
@@ -57,6 +59,7 @@ class RankCheckpoint(SyncCheckpoint):
             with self._transferring("Flyte's checkpoint"):
                 super().restore(directory)
         self._restored = directory
+        self._on_restored()
         return directory
 
     def save(self, cp: Path | str | io.BufferedReader) -> None:

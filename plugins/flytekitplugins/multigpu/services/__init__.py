@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..pod.service import Service
 from .checking import Checking
 from .checkpointing import Checkpointing
+from .reporting import Reporting
 from .watching import Watching
 
-SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing)
+SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing, Reporting)

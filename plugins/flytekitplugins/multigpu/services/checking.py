@@ -191,6 +191,7 @@ class Checking(Service):
         """Logs what is new, and tells the coordinator of failures. A pod that has failed stays failed."""
         assert self._report
         findings = [self._weighed(finding) for finding in findings]
+        self.pod.witness.checked(findings)
         for finding in findings:
             if finding.status in ("warn", "fail") and (finding.check, finding.reason) not in self._logged:
                 self._logged.add((finding.check, finding.reason))

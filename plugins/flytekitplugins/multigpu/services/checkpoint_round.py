@@ -13,7 +13,7 @@ from ..checkpoints import messages as c
 from ..checkpoints.attempts import Attempt
 from ..checkpoints.format import Name
 from ..failure import name_ranks
-from ..gang.messages import Progressed, RankFinished, Start
+from ..gang.messages import Progressed, RankFinished, Resumed, Start
 from ..pod.context import Pod
 from ..pod.logs import ProcessLog, log
 from ..pod.ranks import Rank
@@ -144,7 +144,7 @@ class CheckpointRound:
             for message in (self._order, *self._unsent):
                 worker.link.send(message)
             async for message in worker.link:
-                if isinstance(message, Progressed):
+                if isinstance(message, Progressed | Resumed):
                     self._pod.send(message)
                 elif isinstance(message, c.CheckpointAnswer):
                     self._answer(self._askers.pop(message.id), message)

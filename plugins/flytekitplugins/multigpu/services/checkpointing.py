@@ -14,7 +14,7 @@ from .. import wire
 from ..checkpoints.attempts import Attempt, grace_note, grace_uri, link_uri
 from ..checkpoints.messages import ATTEMPT_VARIABLE, SCRATCH_VARIABLE, CheckpointPlace, LatestWanted, SaveWanted
 from ..failure import Failed, setup_error
-from ..gang.messages import MPI_LAUNCHER_INDEX, Progressed, RankFinished, Ready, Start, Stop
+from ..gang.messages import MPI_LAUNCHER_INDEX, Progressed, RankFinished, Ready, Resumed, Start, Stop
 from ..pod.context import Pod
 from ..pod.ranks import Rank
 from ..pod.service import Service
@@ -64,7 +64,7 @@ class Checkpointing(Service):
             self._round = CheckpointRound(self.pod, self._attempt, self._directory / "checkpoints", start, ranks)
 
     def from_rank(self, rank: Rank, message: wire.Message) -> None:
-        if isinstance(message, Progressed):
+        if isinstance(message, Progressed | Resumed):
             self.pod.send(message)
         elif self._round and isinstance(message, SaveWanted | LatestWanted | RankFinished):
             self._round.from_rank(rank, message)

@@ -22,6 +22,7 @@ VARIABLES = (
     FORCE_REPORT_ONLY,
     *(f"{PREFIX}TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES),
     *(PREFIX + name for name in ("MAX_RESTARTS", "REPORT_ONLY", "START_METHOD", "LOG_DIR", "SCRATCH_DIR")),
+    f"{PREFIX}EVENTS",
     *(PREFIX + name for name in ("GUARD", "SKIP_CHECKS", "HEALTH_CHECKS", "CHECK_TIMEOUT")),
 )
 

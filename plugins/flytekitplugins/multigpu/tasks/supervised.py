@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import inspect
 import math
 import os
 from collections.abc import Callable
 from typing import Any
 
-from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask
+from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask, TaskMetadata
 from flytekit.configuration import SerializationSettings
 from flytekit.models.literals import LiteralMap
 from flytekit.models.task import Container
@@ -43,6 +44,8 @@ class SupervisedTask(PythonFunctionTask[Any]):
             task_type_version=0 if self.job.layout == "single" else 1,
             **kwargs,
         )
+        # Flyte links the report's deck only if this is set. It does not switch on flytekit's own decks.
+        self._metadata: TaskMetadata = dataclasses.replace(self.metadata, generates_deck=True)
         if getattr(task_config, "increase_shared_mem", False) and not self.shared_memory:
             self.shared_memory = None if _mounts_shared_memory(self.pod_template) else True
         self.pod_template = _with_grace_period(self.pod_template, Limits().overridden_by(self.job.timeouts).shutdown)

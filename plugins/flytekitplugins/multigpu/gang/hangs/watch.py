@@ -9,7 +9,7 @@ from ...failure import Failure
 from ...settings.platform import Settings
 from ...settings.values import format_duration
 from ...wire import Message
-from ..actions import Action, Log, Send
+from ..actions import Action, Log, Send, Stalled
 from ..messages import RoundFailed, Seat
 from .analysis import Finding, assess
 from .reports import Inquire, Overview, OverviewWanted, Pulse, RankState, Stack, Testimony, settle_time
@@ -140,6 +140,9 @@ class HangWatch:
         actions: list[Action] = [Send(index, Overview(scene.overview())) for index in sorted(self._askers)]
         self._askers.clear()
         finding = None if inquiry.unheard else assess(self._states, limits)
+        if finding and finding.overdue and self._news(finding):
+            lasted = max(finding.lasted, finding.waited)
+            actions.append(Stalled(scene.failure(finding), finding.culprits, finding.waiters, lasted))
         if finding and finding.overdue and not self._settings.report_only:
             self.failure = scene.failure(finding)
             self.collectives = max(state.collectives for state in self._states)

@@ -33,6 +33,8 @@ class RankStatus(Message):
     entered: dict[str, int] = field(default_factory=dict)
     stacks: str | None = None
     """In faulthandler's format."""
+    waiting: bool | None = None
+    """Whether it was waiting for its peers at this instant. None where that cannot be seen."""
 
 
 @dataclass(frozen=True)

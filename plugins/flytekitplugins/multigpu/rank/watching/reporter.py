@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ...child import Channel
 from ...gang.hangs.reports import Wait, settle_time
-from . import stacks
+from . import pace, stacks
 from .messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
 from .progress import Progress, Source
 
@@ -52,7 +52,7 @@ class Reporter(threading.Thread):
                 with self._looking:
                     status = self._look(with_stacks=rang)
                 self._channel.send(status)
-                rang = bool(bell.poll(1000 * self._interval) and os.read(self._doorbell, 4096))
+                rang = bool(bell.poll(1000 * pace.jittered(self._interval)) and os.read(self._doorbell, 4096))
 
     def _look(self, *, with_stacks: bool) -> RankStatus:
         progress, now = self._progress, time.monotonic()
@@ -80,7 +80,7 @@ class Reporter(threading.Thread):
             waits = [wait for wait in waits if wait.kind != "call"] or waits
         dump = stacks.of_all_threads() if with_stacks else None
         runs_on = self._runs_on(now, has_waits=bool(waits))
-        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), runs_on, entered, dump)
+        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), runs_on, entered, dump, pace.is_waiting())
 
     def _runs_on(self, now: float, *, has_waits: bool) -> bool:
         """A pending collective need not block. A main thread that is seen in different places does not spin in one."""

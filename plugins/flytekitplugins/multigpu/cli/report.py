@@ -1,0 +1,58 @@
+"""`flyte-multigpu report`."""
+
+from __future__ import annotations
+
+import json
+from typing import BinaryIO
+
+import click
+
+from .. import blobs
+from ..report import deck, lines, model, terminal
+from ..report.schema import schema
+
+_FORMATS = {
+    "text": lambda report: f"{terminal.text(report)}\n".encode(),
+    "html": deck.page,
+    "json": lambda report: json.dumps(report, default=vars, indent=2).encode() + b"\n",
+    "jsonl": lambda report: "".join(lines.line(report, event) for event in report.events).encode(),
+}
+
+
+def _print_schema(context: click.Context, parameter: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(json.dumps(schema(), indent=1))
+        context.exit()
+
+
+@click.command("report")
+@click.argument("place", metavar="PATH_OR_URI")
+@click.option("--format", "kind", type=click.Choice(list(_FORMATS)), default="text", help="jsonl gives the events.")
+@click.option("--output", "-o", type=click.File("wb"), default="-", help="A file to write to.")
+@click.option(
+    "--schema", is_flag=True, is_eager=True, expose_value=False, callback=_print_schema, help="Print the JSON Schema."
+)
+def command(place: str, kind: str, output: BinaryIO) -> None:
+    """Show what happened in an attempt.
+
+    PATH_OR_URI is a report, the attempt's output prefix, or its deck.html, outputs.pb or error.pb. A blob store is read
+    with the credentials that flytekit uses.
+    """
+    output.write(_FORMATS[kind](_find(place)))
+
+
+def _find(place: str) -> model.Report:
+    folder, _, name = place.rpartition("/")
+    path = blobs.local_path(place)
+    prefix = (folder or ".") if name in (model.DECK_NAME, "outputs.pb", "error.pb") else place
+    is_file = prefix == place and (name.endswith(".json") or bool(path and path.is_file()))
+    for uri in [place] if is_file else [blobs.join(prefix, n) for n in (model.FILE_NAME, model.RUNNING_FILE_NAME)]:
+        try:
+            if (data := blobs.read(uri)) is not None:
+                return model.load(data)
+        except Exception as error:
+            raise click.ClickException(f"Cannot read {uri}: {error}.") from error
+    raise click.ClickException(
+        f"There is no report at {place}. Give the address that the lead pod logs after 'The report:', or the "
+        "--output-prefix in the task's command."
+    )

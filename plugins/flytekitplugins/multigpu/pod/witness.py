@@ -1,0 +1,36 @@
+"""Who is told what happens in a pod, for the report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..gang.actions import Action
+from ..gang.health import Finding
+from ..gang.messages import Verdict
+from ..gang.roster import Roster
+from ..wire import Message
+
+
+class Witness:
+    """Every hook does nothing unless overridden. None of them may raise, or change what it is shown."""
+
+    def stepped(self, step: str) -> None:
+        """This pod has gone on to `step`."""
+
+    def checked(self, findings: Sequence[Finding]) -> None:
+        """Some of this pod's health checks have run."""
+
+    def leads(self, roster: Roster) -> None:
+        """This pod is the attempt's lead. Only then are `heard` and `decided` called."""
+
+    def heard(self, index: int, message: Message) -> None:
+        """Sees each pod's messages, from its `Hello` on, just before the coordinator does."""
+
+    def decided(self, action: Action) -> None:
+        """Sees each of the coordinator's actions."""
+
+    def stored(self, verdict: Verdict) -> None:
+        """The lead has stored the verdict. Ranks may still be stopping."""
+
+    async def sign_off(self, verdict: Verdict) -> None:
+        """The last moment before a pod's exit ends the job. Returns within a few seconds."""

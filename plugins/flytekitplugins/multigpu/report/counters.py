@@ -1,0 +1,56 @@
+"""A report's totals, through flytekit's statsd client."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from .model import Report
+
+# flytekit reads its statsd settings from a section that it calls "secrets".
+ADDRESS_VARIABLES = ("FLYTE_SECRETS_HOST", "FLYTE_SECRETS_PORT")
+
+
+def wanted() -> bool:
+    return any(map(os.environ.get, ADDRESS_VARIABLES))
+
+
+def warm_up() -> None:
+    """So that the job's end does not wait for the import."""
+    if wanted():
+        import flytekit  # noqa: F401
+
+
+def send(report: Report) -> None:
+    if not wanted():
+        return
+    from flytekit.configuration import StatsConfig
+    from flytekit.interfaces.stats.taggable import get_stats
+
+    project, domain = (os.environ.get(f"FLYTE_INTERNAL_TASK_{name}", "") for name in ("PROJECT", "DOMAIN"))
+    stats = get_stats(
+        StatsConfig.auto(), ".".join(map(_safe, filter(None, (project, domain, report.task, "multigpu"))))
+    )
+    stats.incr(f"attempts.{report.outcome}")
+    if report.verdict:
+        stats.incr(f"verdicts.{_safe(report.verdict.code).replace('.', '_')}")
+    for round in report.rounds:
+        if round.cause:
+            stats.incr(f"faults.{_safe(round.cause.code).replace('.', '_')}")
+        for name, seconds in (("detect", round.seconds_to_detect), ("recover", round.seconds_to_recover)):
+            if seconds is not None:
+                stats.timing(f"time_to_{name}", 1000 * seconds)
+    totals = {
+        "restarts": max(0, len(report.rounds) - 1),
+        "checks_failed": sum(check.status == "fail" for pod in report.pods for check in pod.checks),
+        "stragglers": sum(len(round.stragglers) for round in report.rounds),
+        "would_have_killed": sum(event.kind == "would_have_killed" for event in report.events),
+        **{f"gpu_seconds.{name}": int(seconds) for name, seconds in vars(report.gpu_seconds).items()},
+    }
+    for name, count in totals.items():
+        if count:
+            stats.incr(name, count)
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)

@@ -1,0 +1,141 @@
+"""Builds the report from the messages and actions that pass through the lead. It does no I/O and decides nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..failure import shorten
+from ..gang import actions
+from ..gang import messages as m
+from ..gang.roster import Roster
+from ..settings.job import MAX_PODS
+from ..wire import Message
+from . import accounts
+from .chronicle import Chronicle
+from .messages import Diary
+from .model import Cause, Check, Event, Phase, PodRun, Report, Round
+from .round_observer import RoundObserver
+
+_ROUNDS_IN_FULL = 5
+_MOST_POD_RUNS = 2 * MAX_PODS
+_PODS_WITH_REASONS = 100
+
+
+class Observer:
+    """`now` is always in seconds since the start of `blank`, the report in which nothing has happened yet."""
+
+    def __init__(self, blank: Report, on_event: Callable[[Event], None], roster: Roster | None = None) -> None:
+        self._blank = blank
+        self._roster = roster
+        self._chronicle = Chronicle(on_event)
+        self._pods: list[PodRun] = []
+        self._positions: dict[int, int] = {}
+        self._incarnations: dict[int, str] = {}
+        self._shared_checks: dict[tuple[Check, ...], tuple[Check, ...]] = {}
+        self._rounds: list[Round] = []
+        self._round: RoundObserver | None = None
+        self._concluded = False
+
+    def report(self, now: float) -> Report:
+        events, dropped = self._chronicle.events, self._chronicle.dropped
+        report = replace(self._blank, seconds=now, pods=tuple(self._pods), rounds=tuple(self._rounds))
+        return accounts.with_totals(replace(report, events=events, events_dropped=dropped))
+
+    def conclude(self, now: float, verdict: m.Verdict) -> Report:
+        cause = Cause.of(verdict.failure) if verdict.failure else None
+        if not self._concluded:
+            self._concluded = True
+            self._note_unfit(now)
+            self._chronicle.add(accounts.verdict_event(now, cause))
+        return accounts.concluded(self.report(now), cause)
+
+    def heard(self, now: float, index: int, message: Message) -> None:
+        if isinstance(message, m.Hello):
+            self._on_hello(now, message)
+        elif index in self._positions:
+            pod = self._pods[self._positions[index]]
+            if isinstance(message, Diary):
+                self._on_diary(now, pod, message)
+            elif isinstance(message, m.Ready):
+                pod.slots = message.slots
+                self._chronicle.add(Event(now, "pod_ready", f"pod {pod.name} is ready.", pod.name))
+            elif isinstance(message, m.Leaving) and not self._concluded:
+                pod.fate = "preempted"
+                self._chronicle.add(Event(now, "pod_preempted", f"pod {pod.name} got SIGTERM.", pod.name))
+            if self._round:
+                self._round.heard(now, index, message)
+
+    def decided(self, now: float, action: actions.Action) -> None:
+        match action:
+            case actions.Send(_, m.Open(number, _, seats)):
+                self._open_round(now, number, seats)
+            case actions.Send(index, m.Dismiss()):
+                self._pods[self._positions[index]].left = now
+            case actions.PodGone(index, how, silence):
+                self._on_gone(now, index, how, silence)
+            case actions.Log(text, True):
+                self._note_unfit(now)
+                if not text.startswith(("Restarting", "Leaving out")):  # Each has an event of its own.
+                    self._chronicle.add(Event(now, "warning", " ".join(text.splitlines()[:2])))
+            case _ if self._round:
+                self._round.decided(now, action)
+
+    def _on_hello(self, now: float, hello: m.Hello) -> None:
+        # The coordinator has yet to drop a predecessor that is still connected.
+        if self._roster and hello.index in self._roster.members and hello.index in self._positions:
+            self._lose(now, hello.index, "it connected again")
+        is_back = self._incarnations.get(hello.index) == hello.incarnation
+        self._incarnations[hello.index] = hello.incarnation
+        if hello.index in self._positions and (is_back or len(self._pods) >= _MOST_POD_RUNS):
+            pod = self._pods[self._positions[hello.index]]
+            pod.left, pod.fate = None, "stayed"
+        else:
+            self._positions[hello.index] = len(self._pods)
+            self._pods.append(PodRun(hello.index, hello.name[:253], hello.node[:253], now))
+        where = f" on node {hello.node}" if hello.node else ""
+        self._chronicle.add(Event(now, "pod_joined", f"pod {hello.name} joined{where}.", hello.name))
+
+    def _on_gone(self, now: float, index: int, how: str, silence: float) -> None:
+        member = self._roster.members.get(index) if self._roster else None
+        if member is None:  # Otherwise its successor is there, and `_on_hello` has seen to this one.
+            self._lose(now, index, how)
+        if self._round and silence > self._blank.limits.get("node_lost", silence):
+            self._round.fell_silent(now - silence, index)
+
+    def _lose(self, now: float, index: int, how: str) -> None:
+        pod = self._pods[self._positions[index]]
+        pod.left = now
+        if pod.fate == "stayed" and not self._concluded:
+            pod.fate = "lost"
+            self._chronicle.add(Event(now, "pod_lost", f"pod {pod.name} was lost: {how}.", pod.name))
+
+    def _on_diary(self, now: float, pod: PodRun, diary: Diary) -> None:
+        pod.phases = tuple(Phase(name, round(now - age, 3)) for name, age in diary.phase_ages.items())
+        pod.joined = min([pod.joined, *(phase.began for phase in pod.phases)])
+        known = {check.name for check in pod.checks if check.status == "fail"}
+        for check in diary.checks:
+            if check.status == "fail" and check.name not in known:
+                text = f"pod {pod.name} failed the health check {check.name}: {check.reason}"
+                self._chronicle.add(Event(now, "check_failed", text, pod.name, code=check.name))
+        checks = diary.checks
+        if len(self._shared_checks) > _PODS_WITH_REASONS and checks not in self._shared_checks:
+            checks = tuple(replace(check, reason="") for check in checks)
+        pod.checks, pod.gpus = self._shared_checks.setdefault(checks, checks), diary.gpus
+
+    def _note_unfit(self, now: float) -> None:
+        for index, member in self._roster.members.items() if self._roster else ():
+            if member.unfit and (pod := self._pods[self._positions[index]]).fate == "stayed":
+                pod.fate = "left_out"
+                self._chronicle.add(Event(now, "pod_left_out", member.unfit.summary, pod.name, code=member.unfit.code))
+
+    def _open_round(self, now: float, number: int, seats: tuple[m.Seat, ...]) -> None:
+        positions = tuple(self._positions[seat.index] for seat in seats)
+        gpus = sum(len(self._pods[position].gpus) for position in positions)
+        self._rounds.append(Round(number, now, sum(seat.slots for seat in seats), gpus, positions))
+        self._round = RoundObserver(self._rounds[-1], seats, self._chronicle, self._blank.report_only)
+        for old in self._rounds[-_ROUNDS_IN_FULL - 1 : -_ROUNDS_IN_FULL]:
+            old.pods, old.finished, old.would_have_killed = (), (), None
+            if cause := old.cause:
+                brief = replace(cause, summary=shorten(cause.summary, 300), detail="", last_output="")
+                old.cause = replace(brief, notes=(), culprits=(), waiters=(), stacks=())

@@ -1,0 +1,184 @@
+"""Keeps this pod's diary and, in the lead or in a pod that outlives it, has the report stored."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from importlib import metadata
+
+from ... import blobs, wire
+from ...failure import shorten
+from ...gang.actions import Action
+from ...gang.health import STATUSES, Finding
+from ...gang.messages import Heartbeat, Leaving, Verdict
+from ...gang.roster import Roster
+from ...pod.context import Pod
+from ...pod.logs import log
+from ...pod.witness import Witness
+from ...report import lines, model
+from ...report.messages import Diary
+from ...report.model import Check, Event, Report
+from ...report.observer import Observer
+from ...report.publishing import Occasion, Publication
+from ...settings.job import VERDICT_TIME
+from .safety import harmless
+from .stream import Stream
+
+# The most by which a store that does not answer can put off the job's end.
+PATIENCE = 5.0
+_MOST_CHECKS = 64
+# How soon news is stored, for the case that the lead is lost. A large job's report takes longer to write.
+_SOON, _SOON_PER_POD, _EVENTUALLY = 1.0, 0.03, 60.0
+
+
+class Recorder(Witness):
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+        self._started, self._origin = time.time(), time.monotonic()
+        self._phases = {pod.step: 0.0}
+        self._checks: dict[str, Check] = {}
+        self._gpus: tuple[str, ...] = ()
+        self._told_on: object = None
+        self._observer: Observer | None = None
+        self._stream: Stream | None = None
+        self._due = self._last_moment = math.inf
+        self._serials = itertools.count()
+        self._interim: asyncio.Task[None] | None = None
+        self._final: asyncio.Task[None] | None = None
+        self._published: Verdict | None = None
+
+    @harmless
+    def stepped(self, step: str) -> None:
+        if "ready" not in self._phases:
+            self._phases.setdefault(step[:80], self._now())
+            self._tell()
+
+    @harmless
+    def checked(self, findings: Sequence[Finding]) -> None:
+        before = dict(self._checks)
+        for finding in findings:
+            known = self._checks.get(finding.check)
+            if (
+                STATUSES.index(finding.status) > STATUSES.index(known.status)
+                if known
+                else len(self._checks) < _MOST_CHECKS
+            ):
+                reason = shorten(finding.reason, 400) if finding.status in ("warn", "fail") else ""
+                self._checks[finding.check] = Check(finding.check, finding.status, reason)
+            if finding.check == "gpu-present":
+                self._gpus = self._gpus or tuple(finding.observed)
+        if self._checks != before:
+            self._tell()
+
+    def beat(self) -> None:
+        if self._told_on != self._pod.to_coordinator:
+            self._tell()
+        observer, is_idle = self._observer, self._interim is None or self._interim.done()
+        if observer and self._now() >= self._due and is_idle and self._published is None:
+            self._due = math.inf
+            self._interim = self._pod.background(self._publish(lambda: observer.report(self._now()), "running"))
+
+    @harmless
+    def leads(self, roster: Roster) -> None:
+        self._observer = self._new_observer(roster)
+
+    @harmless
+    def heard(self, index: int, message: wire.Message) -> None:
+        if self._observer and not isinstance(message, Heartbeat):
+            if isinstance(message, Leaving) and index == self._pod.identity.index:
+                self._last_moment = self._now() + self._pod.settings.limits.shutdown + VERDICT_TIME - 2
+            self._observer.heard(self._now(), index, message)
+
+    @harmless
+    def decided(self, action: Action) -> None:
+        if self._observer:
+            self._observer.decided(self._now(), action)
+
+    @harmless
+    def stored(self, verdict: Verdict) -> None:
+        """Begins at once, so that the time that the ranks take to exit hides the time that this takes."""
+        self._final = self._pod.background(self._conclude(verdict, self._final))
+
+    async def sign_off(self, verdict: Verdict) -> None:
+        # Ranks that are stopped may yet print, save a checkpoint, or write their own deck over ours.
+        if verdict.failure or (self._observer and not self._final):
+            self.stored(verdict)
+        patience = min(PATIENCE, self._last_moment - self._now())
+        if self._final and (await asyncio.wait([self._final], timeout=max(0.0, patience)))[1]:
+            log.warning("Not waiting any longer for the report to be stored.")
+        elif self._observer and self._published and not self._pod.identity.folded:
+            log.info(f"The report: {blobs.join(self._pod.invocation.output_prefix, model.FILE_NAME)}")
+
+    async def _conclude(self, verdict: Verdict, earlier: asyncio.Task[None] | None) -> None:
+        def report() -> Report:
+            return (self._observer or self._own_view()).conclude(self._now(), verdict)
+
+        if earlier:
+            await earlier
+        occasion: Occasion = "ended-again" if self._published else "ended"
+        self._published = verdict
+        await self._publish(report, occasion if self._observer else "ended-without-lead")
+        if self._stream:
+            await self._stream.drained()
+
+    async def _publish(self, report: Callable[[], Report], occasion: Occasion) -> None:
+        pod = self._pod
+        try:
+            file = pod.directory / f"report-{next(self._serials)}.json"
+            file.write_text(model.dump(report()))
+            order = wire.encode(Publication(str(file), occasion)).decode()
+            await pod.storage.call("report", pod.invocation.output_prefix, order)
+        except Exception as error:
+            if occasion != "running":
+                self._published = None
+                log.warning(f"The report or its deck could not be stored: {error}")
+
+    def _own_view(self) -> Observer:
+        observer = self._new_observer(None)
+        observer.heard(self._now(), self._pod.identity.index, self._diary())
+        return observer
+
+    def _new_observer(self, roster: Roster | None) -> Observer:
+        settings = self._pod.settings
+        blank = Report(
+            model.VERSION,
+            metadata.version("flytekitplugins-multigpu"),
+            os.environ.get("FLYTE_INTERNAL_TASK_NAME", ""),
+            os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", ""),
+            round(self._started, 3),
+            0.0,
+            "running",
+            report_only=settings.report_only,
+            limits={name: limit for name, limit in asdict(settings.limits).items() if limit < math.inf},
+        )
+        if target := os.environ.get(lines.VARIABLE, "").strip():
+            self._stream = self._stream or Stream(target)
+
+        def on_event(event: Event) -> None:
+            delay = _EVENTUALLY if event.kind == "checkpoint_saved" else _SOON + _SOON_PER_POD * settings.job.pods
+            self._due = min(self._due, event.time + delay)
+            if event.kind == "straggler":
+                log.warning(f"{event.text} Look at its share of the data, its CPUs and its GPU.")
+            if self._stream and (roster or event.kind == "verdict"):
+                self._stream.put(lines.line(blank, event))
+
+        observer = Observer(replace(blank, complete=roster is not None), on_event, roster)
+        observer.heard(0.0, self._pod.identity.index, self._pod.identity.hello("", ""))
+        return observer
+
+    def _tell(self) -> None:
+        self._told_on = self._pod.to_coordinator
+        self._pod.send(self._diary())
+
+    def _diary(self) -> Diary:
+        now = self._now()
+        ages = {name: round(now - began, 3) for name, began in self._phases.items()}
+        return Diary(ages, tuple(self._checks.values()), self._gpus)
+
+    def _now(self) -> float:
+        return round(time.monotonic() - self._origin, 3)

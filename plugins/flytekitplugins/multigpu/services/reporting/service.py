@@ -1,0 +1,63 @@
+"""Tells the lead what the report needs to know of this pod's ranks."""
+
+from __future__ import annotations
+
+from ...gang.messages import Start, Stop
+from ...pod.context import Pod
+from ...pod.ranks import Rank
+from ...pod.service import Service
+from ...rank.watching.messages import GroupJoined, RankStatus, ReporterStarted
+from ...report.messages import LastOutput, Pace, RanksRunning
+from ...report.stragglers import Tally
+from ...wire import Message
+from .recorder import Recorder
+from .safety import harmless
+
+_BEATS_PER_PACE = 20
+
+
+class Reporting(Service):
+    def __init__(self, pod: Pod) -> None:
+        super().__init__(pod)
+        pod.witness = self._recorder = Recorder(pod)
+        self._round = -1
+        self._ranks: dict[int, Rank] = {}
+        self._tallies: dict[int, Tally] = {}
+        self._not_running: set[int] = set()
+        self._sign_of_running = ReporterStarted if pod.settings.job.launcher == "single" else GroupJoined
+        self._failed_rank: int | None = None
+        self._beats = 0
+
+    def round_started(self, start: Start, ranks: list[Rank]) -> None:
+        self._round, self._failed_rank = start.round, None
+        self._ranks = {rank.number: rank for rank in ranks}
+        self._tallies = {rank.number: Tally() for rank in ranks}
+        self._not_running = set(self._ranks)
+
+    @harmless
+    def from_rank(self, rank: Rank, message: Message) -> None:
+        if self._ranks.get(rank.number) is not rank:
+            return
+        if isinstance(message, RankStatus) and message.waiting is not None:
+            self._tallies[rank.number].add(message.moves, message.waiting)
+        elif isinstance(message, self._sign_of_running) and rank.number in self._not_running:
+            self._not_running.remove(rank.number)
+            if not self._not_running:
+                self.pod.send(RanksRunning(self._round))
+
+    def from_coordinator(self, message: Message) -> None:
+        if isinstance(message, Stop):
+            self._failed_rank = message.failed_rank
+
+    @harmless
+    def beat(self) -> None:
+        self._recorder.beat()
+        self._beats += 1
+        if self._beats % _BEATS_PER_PACE == 0 and any(tally.looks for tally in self._tallies.values()):
+            looks, waits = zip(*(tally.take() for tally in self._tallies.values()), strict=True)
+            self.pod.send(Pace(self._round, looks, waits))
+
+    async def round_ended(self, deadline: float) -> None:
+        ranks, self._ranks, self._tallies = self._ranks, {}, {}
+        if self._failed_rank in ranks and (worker := ranks[self._failed_rank].worker):
+            self.pod.send(LastOutput(self._round, await worker.last_words()))
