@@ -1,4 +1,4 @@
-"""Plain DistributedDataParallel, written as for torchrun.
+"""Plain DistributedDataParallel, written as for torchrun. After a fault it resumes from its last epoch.
 
 pyflyte run examples/ddp.py train
 """
@@ -8,7 +8,7 @@ import os
 import torch
 import torch.distributed as dist
 from flytekit import task
-from spirals import accuracy, gpu_for_each_rank, make_network, make_points
+from spirals import accuracy, gpu_for_each_rank, make_network, make_points, resume, save
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -25,7 +25,7 @@ def train(epochs: int = 6) -> float:
     torch.manual_seed(0)
     network = DistributedDataParallel(make_network().to(device))
     optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
-    for epoch in range(epochs):
+    for epoch in range(resume(network, optimizer), epochs):
         sampler.set_epoch(epoch)
         for batch, arms in DataLoader(data, batch_size=64, sampler=sampler):
             optimizer.zero_grad()
@@ -34,5 +34,6 @@ def train(epochs: int = 6) -> float:
             optimizer.step()
         if dist.get_rank() == 0:
             print(f"epoch {epoch}: loss {loss.item():.3f}")
+        save(network, optimizer, epoch + 1, dist.get_rank())
     dist.destroy_process_group()
     return accuracy(network.module, make_points(1000, seed=1))

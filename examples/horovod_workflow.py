@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from flytekit import current_context, task, workflow
 from flytekit.types.file import FlyteFile
-from spirals import accuracy, gpu_for_each_rank, make_network, make_points
+from spirals import accuracy, gpu_for_each_rank, make_network, make_points, resume, save
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from flytekitplugins.multigpu import SafeHorovod
@@ -39,7 +39,7 @@ def train(points: FlyteFile, epochs: int) -> FlyteFile:
     network = make_network().to(device)
     hvd.broadcast_parameters(network.state_dict(), root_rank=0)
     optimizer = hvd.DistributedOptimizer(torch.optim.Adam(network.parameters(), lr=0.01), network.named_parameters())
-    for epoch in range(epochs):
+    for epoch in range(resume(network, optimizer), epochs):
         sampler.set_epoch(epoch)
         losses = []
         for batch, arms in DataLoader(data, batch_size=64, sampler=sampler):
@@ -51,6 +51,7 @@ def train(points: FlyteFile, epochs: int) -> FlyteFile:
         mean_loss = hvd.allreduce(torch.tensor(losses).mean())
         if hvd.rank() == 0:
             print(f"epoch {epoch}: loss {mean_loss:.3f}")
+        save(network, optimizer, epoch + 1, hvd.rank())
     return saved(network.cpu().state_dict(), "weights.pt")
 
 

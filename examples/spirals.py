@@ -6,6 +6,8 @@ import os
 import torch
 from torch.utils.data import TensorDataset
 
+from flytekitplugins.multigpu import checkpoints
+
 ARMS = 3
 
 
@@ -27,6 +29,24 @@ def accuracy(network: torch.nn.Module, data: TensorDataset) -> float:
     points, arms = data.tensors
     with torch.no_grad():
         return (network.cpu()(points).argmax(dim=1) == arms).float().mean().item()
+
+
+def save(network: torch.nn.Module, optimizer: torch.optim.Optimizer, epochs_done: int, rank: int) -> None:
+    """Rank 0 writes the state, and every rank calls `checkpoints.save`."""
+    path = checkpoints.scratch_dir() / "state.pt"
+    if rank == 0:
+        torch.save((network.state_dict(), optimizer.state_dict(), epochs_done), path)
+    checkpoints.save(path, step=epochs_done)
+
+
+def resume(network: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """Loads the newest checkpoint, if there is one, and returns the number of epochs done."""
+    if (path := checkpoints.latest()) is None:
+        return 0
+    weights, moments, epochs_done = torch.load(path, map_location="cpu")
+    network.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+    return epochs_done
 
 
 def gpu_for_each_rank() -> bool:

@@ -39,7 +39,7 @@ def command(file: Path, task: str, pod_template: Path | None, strict: bool, as_j
             except CannotExplain:
                 raise
             except (Exception, SystemExit) as error:
-                raise CannotExplain(_import_failure(file, error)) from error
+                raise CannotExplain(import_failure(file, error)) from error
             explanation = explain(loaded, os.environ, base)
     except CannotExplain as error:
         raise click.ClickException(str(error)) from error
@@ -47,7 +47,7 @@ def command(file: Path, task: str, pod_template: Path | None, strict: bool, as_j
     sys.exit(int(strict and bool(explanation.warnings)))
 
 
-def _import_failure(file: Path, error: BaseException) -> str:
+def import_failure(file: Path, error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [f", at line {frame.lineno}" for frame in frames if Path(frame.filename) == file.resolve()]
     text = f"{file} cannot be imported{''.join(lines[-1:])}: {type(error).__name__}: {error}"

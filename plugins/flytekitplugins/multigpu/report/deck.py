@@ -94,10 +94,10 @@ def _body(report: Report) -> Html:
 
 
 def _verdict(report: Report) -> Html:
-    origin = tag("small", " · ".join(filter(None, ["", report.task, report.execution])))
+    origin = tag("small", " · ".join(filter(None, [report.task, report.execution])))
     lines = [
         tag("strong", wording.status(report)),
-        " · " if origin else "",
+        " ",
         origin,
         tag("h1", wording.sentence(report)),
     ]

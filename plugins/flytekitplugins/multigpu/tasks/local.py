@@ -25,9 +25,10 @@ from ..settings.job import AGENT_COMMAND, JobRequest
 from . import local_resolver
 
 _RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
+_CHECKPOINTS = "_flytecheckpoints"
 _LOCAL_IDENTITY = {
     **{f"FLYTE_INTERNAL_EXECUTION_{name}": "local" for name in ("ID", "PROJECT", "DOMAIN")},
-    **{f"FLYTE_INTERNAL_TASK_{name}": "local" for name in ("PROJECT", "DOMAIN", "NAME", "VERSION")},
+    **{f"FLYTE_INTERNAL_TASK_{name}": "local" for name in ("PROJECT", "DOMAIN", "VERSION")},
 }
 
 
@@ -54,41 +55,74 @@ def run(
     task: PythonFunctionTask[Any], job: JobRequest, launcher: list[str], ctx: FlyteContext, inputs: LiteralMap
 ) -> LiteralMap:
     """Raises what the task raised, caused by a JobFailed with the diagnosis; or else the JobFailed itself."""
-    # The fewest pods that the task allows, since they all share this machine.
-    layout: Any = "single" if job.min_pods == 1 else "pytorch"
-    job = dataclasses.replace(job, layout=layout, max_pods=job.min_pods, spares=0)
     output_prefix = Path(ctx.file_access.get_random_local_directory())
     with tempfile.TemporaryDirectory(prefix="flyte-multigpu-local-") as name:
         directory = Path(name)
-        local_resolver.save(task, directory / "task")
-        (directory / "inputs.pb").write_bytes(inputs.to_flyte_idl().SerializeToString())
-        command = [
-            *job.agent_command()[len(AGENT_COMMAND) :],
-            *launcher,
-            *("pyflyte-execute", "--inputs", str(directory / "inputs.pb"), "--output-prefix", str(output_prefix)),
-            *("--raw-output-data-prefix", ctx.file_access.raw_output_prefix),
-            *("--checkpoint-path", str(output_prefix / "_flytecheckpoints")),
-            *("--resolver", local_resolver.RESOLVER, "--", str(directory / "task")),
-        ]
-        environment = {
-            **_LOCAL_IDENTITY,
-            "FLYTE_MULTIGPU_LOG_DIR": str(output_prefix / "logs"),
-            **os.environ,
-            **(task.environment or {}),
-            EXCEPTIONS_VARIABLE: name,
-        }
-        with contextlib.ExitStack() as stack:
-            agents = [stack.enter_context(_agent(job, i, command, environment)) for i in range(job.min_pods)]
-            stack.callback(_hang_up, agents)
+        with FoldedJob(task, fold(job), launcher, ctx, inputs, directory, output_prefix) as folded:
+            agents = [folded.start(index) for index in range(job.min_pods)]
             lead_status = agents[0].wait()
         if (output_prefix / "deck.html").exists():
             print(f"[multigpu] The deck of {task.name}: {(output_prefix / 'deck.html').as_uri()}", file=sys.stderr)
         return _result(output_prefix, directory, lead_status)
 
 
+def fold(job: JobRequest, spares: int = 0) -> JobRequest:
+    """The fewest pods that the task allows, since they all share this machine."""
+    layout: Any = "single" if job.min_pods + spares == 1 else "pytorch"
+    return dataclasses.replace(job, layout=layout, max_pods=job.min_pods, spares=spares)
+
+
+class FoldedJob(contextlib.ExitStack):
+    """One attempt's agents. Leaving the block stops those that still run, and waits for them."""
+
+    def __init__(
+        self,
+        task: PythonFunctionTask[Any],
+        job: JobRequest,
+        launcher: list[str],
+        ctx: FlyteContext,
+        inputs: LiteralMap,
+        directory: Path,
+        output_prefix: Path,
+        *,
+        previous: Path | None = None,
+        log: IO[str] | None = None,
+    ) -> None:
+        """`directory` must be private. `previous` is the output prefix of the attempt that this one retries."""
+        super().__init__()
+        local_resolver.save(task, directory / "task")
+        (directory / "inputs.pb").write_bytes(inputs.to_flyte_idl().SerializeToString())
+        self._job = job
+        self._log = log
+        self._command = [
+            *job.agent_command()[len(AGENT_COMMAND) :],
+            *launcher,
+            *("pyflyte-execute", "--inputs", str(directory / "inputs.pb"), "--output-prefix", str(output_prefix)),
+            *("--raw-output-data-prefix", ctx.file_access.raw_output_prefix),
+            *("--checkpoint-path", str(output_prefix / _CHECKPOINTS)),
+            *(("--prev-checkpoint", str(previous / _CHECKPOINTS)) if previous else ()),
+            *("--resolver", local_resolver.RESOLVER, "--", str(directory / "task")),
+        ]
+        self._environment = {
+            **_LOCAL_IDENTITY,
+            "FLYTE_INTERNAL_TASK_NAME": task.name,
+            "FLYTE_MULTIGPU_LOG_DIR": str(output_prefix / "logs"),
+            **os.environ,
+            **(task.environment or {}),
+            EXCEPTIONS_VARIABLE: str(directory),
+        }
+        self._agents: list[subprocess.Popen[str]] = []
+
+    def start(self, index: int, variables: dict[str, str] | None = None) -> subprocess.Popen[str]:
+        environment = {**self._environment, **(variables or {})}
+        self._agents.append(self.enter_context(_agent(self._job, index, self._command, environment, self._log)))
+        self.callback(_hang_up, self._agents)
+        return self._agents[-1]
+
+
 @contextlib.contextmanager
 def _agent(
-    job: JobRequest, index: int, command: list[str], environment: dict[str, str]
+    job: JobRequest, index: int, command: list[str], environment: dict[str, str], log: IO[str] | None
 ) -> Iterator[subprocess.Popen[str]]:
     """The agent stops when its input closes, so it also does if this process is killed."""
     process = subprocess.Popen(
@@ -104,7 +138,7 @@ def _agent(
     # Through sys.stdout, which in a notebook is not descriptor 1.
     relays = [
         threading.Thread(target=_relay, args=pair, daemon=True)
-        for pair in ((process.stdout, sys.stdout), (process.stderr, sys.stderr))
+        for pair in ((process.stdout, log or sys.stdout), (process.stderr, log or sys.stderr))
     ]
     for relay in relays:
         relay.start()
@@ -143,6 +177,7 @@ def _own_gpus(job: JobRequest, index: int, environment: dict[str, str]) -> dict[
     share = len(gpus) // job.min_pods
     if job.min_pods == 1 or share == 0:
         return {}
+    index = min(index, job.min_pods - 1)  # A drill's spare steps in for the last pod.
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * share : (index + 1) * share])}
 
 

@@ -1,0 +1,71 @@
+"""`flyte-multigpu drill`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from ..drill.faults import FaultName
+from ..settings.timeouts import to_seconds
+from .explain import import_failure
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    try:
+        return to_seconds(str(parameter.name), text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+@click.command("drill", context_settings={"show_default": True})
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("task")
+@click.option("--fault", type=click.Choice(get_args(FaultName)), required=True)
+@click.option("--input", "-i", "pairs", multiple=True, metavar="NAME=VALUE", help="An input, as for `pyflyte run`.")
+@click.option("--limit", callback=_seconds, default="10s", help="Shortens the limit that ends a hang or a node's loss.")
+@click.option("--patience", callback=_seconds, default="30s", help="How long to wait for a checkpoint.")
+@click.option("--to-end", is_flag=True, help="Let the task finish, where it would be stopped once it has recovered.")
+def command(
+    file: Path, task: str, fault: FaultName, pairs: tuple[str, ...], limit: float, patience: float, to_end: bool
+) -> None:
+    """Rehearse a fault on TASK in FILE, on this machine.
+
+    The task really runs, with all its side effects. The fault comes after its first checkpoint. Exits with 0 if the
+    task went on from a checkpoint, and with 1 if not.
+    """
+    # These load flytekit, which `flyte-multigpu --help` should not wait for.
+    from ..drill import findings, inputs, plan, rehearsal
+    from ..explain.loading import CannotExplain, load_task
+
+    try:
+        loaded = load_task(file, task)
+    except CannotExplain as error:
+        raise click.ClickException(str(error)) from error
+    except (Exception, SystemExit) as error:
+        raise click.ClickException(import_failure(file, error)) from error
+    began = time.monotonic()
+
+    def say(text: str) -> None:
+        click.echo(f"{time.monotonic() - began:6.1f} s  {text}")
+
+    # A frozen pod cannot notice that the drill has gone, so the drill must live to end it.
+    handlers = {n: signal.signal(n, lambda n, _: sys.exit(128 + n)) for n in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        chosen = plan.make(loaded, fault, limit=limit, patience=patience, to_end=to_end)
+        literals = inputs.parse(loaded, pairs)
+        directory = Path(tempfile.mkdtemp(prefix="multigpu-drill-"))
+        say(f"Starting {loaded.name}. Its output goes to {directory / 'log'}")
+        outcome = rehearsal.Rehearsal(chosen, literals, directory, say).run()
+    except plan.DrillError as error:
+        raise click.ClickException(str(error)) from error
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    click.echo(f"\n{findings.text(chosen, outcome)}")
+    sys.exit(0 if findings.has_passed(chosen, outcome) else 1)

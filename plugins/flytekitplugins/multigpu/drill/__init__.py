@@ -1,0 +1,1 @@
+"""Rehearses a fault on the user's own task, as a local run."""

@@ -1,0 +1,78 @@
+"""One attempt of a drill, followed through its events."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..report import lines, model
+from ..report.model import EventKind
+from ..tasks.local import FoldedJob
+
+_POLL = 0.01
+
+
+@dataclass(frozen=True)
+class Seen:
+    timestamp: float
+    kind: EventKind
+    text: str
+    pod: str
+    code: str
+    step: int | None
+
+
+class Attempt:
+    def __init__(self, job: FoldedJob, prefix: Path, on_event: Callable[[Seen], None]) -> None:
+        self.prefix = prefix
+        self.events: list[Seen] = []
+        self._job = job
+        self._on_event = on_event
+        self._file = prefix / "events.jsonl"
+        self._read = 0
+        self.agents: dict[int, int] = {}
+        """Each pod's process id."""
+        self._lead_status: Callable[[], int | None] = lambda: None
+
+    def start(self, index: int, variables: dict[str, str] | None = None) -> None:
+        agent = self._job.start(index, {lines.VARIABLE: str(self._file), **(variables or {})})
+        self.agents[index] = agent.pid
+        if index == 0:
+            self._lead_status = agent.poll
+
+    @property
+    def is_over(self) -> bool:
+        return self._lead_status() is not None
+
+    def wait_for(self, *kinds: EventKind, since: float = 0.0, patience: float = float("inf")) -> Seen | None:
+        """The first such event from `since` on. None if the attempt, or the patience, ends first."""
+        deadline, looked_at = time.monotonic() + patience, 0
+        while True:
+            is_over = self.is_over
+            self._catch_up()
+            for event in self.events[looked_at:]:
+                if event.kind in kinds and event.timestamp >= since:
+                    return event
+            if is_over or time.monotonic() >= deadline:
+                return None
+            looked_at = len(self.events)
+            time.sleep(_POLL)
+
+    def stop(self) -> None:
+        self._job.close()
+
+    def report(self) -> model.Report | None:
+        file = self.prefix / model.FILE_NAME
+        return model.load(file.read_bytes()) if file.exists() else None
+
+    def _catch_up(self) -> None:
+        with self._file.open("ab+") as file:
+            file.seek(self._read)
+            while (line := file.readline()).endswith(b"\n"):
+                self._read += len(line)
+                fields = json.loads(line)
+                self.events.append(Seen(**{name: fields[name] for name in Seen.__dataclass_fields__}))
+                self._on_event(self.events[-1])

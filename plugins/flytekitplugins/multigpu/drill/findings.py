@@ -1,0 +1,83 @@
+"""What a drill has shown, and what to change."""
+
+from __future__ import annotations
+
+from ..report.model import DECK_NAME
+from ..settings.values import format_duration
+from .plan import Plan
+from .rehearsal import Outcome
+
+
+def has_passed(plan: Plan, outcome: Outcome) -> bool:
+    """The task went on, and kept its work. A bad node is found before there is any work."""
+    return bool(outcome.recovered and not outcome.verdict and (outcome.resumed or plan.fault == "bad-node"))
+
+
+def text(plan: Plan, outcome: Outcome) -> str:
+    rows = {"Detected": _detection(plan, outcome), "Recovered": _recovery(plan, outcome)}
+    if plan.fault != "bad-node" and outcome.recovered:
+        rows["Resumed"] = _resumption(outcome)
+    if outcome.verdict or outcome.finished:
+        rows["Ended"] = f"with {outcome.verdict.code}: {outcome.verdict.summary}" if outcome.verdict else "with success"
+    if outcome.prefix and (outcome.prefix / DECK_NAME).exists():
+        rows["Deck"] = str(outcome.prefix / DECK_NAME)
+    lines = [f"The {plan.fault} drill {'passed' if has_passed(plan, outcome) else 'failed'}."]
+    lines += [f"  {name:<10} {value}" for name, value in rows.items()]
+    return "\n".join([*lines, *(f"What to change: {advice}" for advice in _advice(plan, outcome))])
+
+
+def _detection(plan: Plan, outcome: Outcome) -> str:
+    if outcome.detected is None:
+        return "not here: the task has one pod, whose loss only Kubernetes can notice"
+    took = _seconds(outcome.detected.timestamp - outcome.injected)
+    if plan.fault == "bad-node":
+        return f"{took} after the pod started, before any rank ran"
+    words = f"after {took}, as {outcome.detected.code}"
+    if plan.shortened:
+        name, limit = plan.shortened
+        own = format_duration(getattr(plan.settings.limits, name))
+        words += f". The drill set `{name}` to {format_duration(limit)}; the task's own is {own}"
+    return words
+
+
+def _recovery(plan: Plan, outcome: Outcome) -> str:
+    if outcome.recovered is None:
+        return "no"
+    since = outcome.detected.timestamp if outcome.detected else outcome.injected
+    how = (
+        "in place, on a spare" if plan.job.spares else "in place, on a replacement" if outcome.replaced else "in place"
+    )
+    return f"{_seconds(outcome.recovered.timestamp - since)} later, {'in a new attempt' if outcome.retried else how}"
+
+
+def _resumption(outcome: Outcome) -> str:
+    if outcome.resumed is None:
+        return "no: it started over"
+    step = outcome.resumed.step
+    return "from Flyte's checkpoint" if step is None else f"from the checkpoint of step {step}"
+
+
+def _advice(plan: Plan, outcome: Outcome) -> list[str]:
+    advice = []
+    if outcome.recovered is None and not outcome.retried:
+        advice.append("set `max_restarts` in the task's config, or `retries` in @task, so that it goes on after this.")
+    elif outcome.verdict:
+        advice.append(outcome.verdict.remedy or "find out why the task fails after a restart. Its log says more.")
+    if plan.fault != "bad-node" and outcome.saved is None and outcome.resumed is None:
+        advice.append(
+            f"no checkpoint was complete {format_duration(plan.patience)} into the run. Call "
+            "`checkpoints.save(path, step=step)` on every rank, or raise --patience if the first save comes later. "
+            "Files that the task keeps by other means are not seen."
+        )
+    elif outcome.saved and outcome.recovered and not outcome.resumed:
+        advice.append("the task saves checkpoints, but asked for none. Load `checkpoints.latest()` when it starts.")
+    if plan.fault in ("node-loss", "preempt", "bad-node") and plan.victim and not plan.has_slack:
+        advice.append(
+            "the drill supplied another pod at once. On a cluster one seldom comes in time, and Flyte then retries the "
+            "whole task. To go on in place, set `spares=1` or a range of `nnodes`."
+        )
+    return advice
+
+
+def _seconds(seconds: float) -> str:
+    return f"{max(0.0, seconds):.2f} s"

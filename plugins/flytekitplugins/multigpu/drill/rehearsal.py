@@ -1,0 +1,194 @@
+"""Runs the task, puts the fault in, and stands in for Kubernetes and Flyte in what follows."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from flytekit import FlyteContextManager
+from flytekit.models.literals import LiteralMap
+
+from ..report.model import Cause, EventKind
+from ..tasks.local import FoldedJob
+from . import faults
+from .attempt import Attempt, Seen
+from .plan import DrillError, Plan
+
+_CHECKS_VARIABLE = "FLYTE_MULTIGPU_HEALTH_CHECKS"
+# Ranks that join no group show only by a checkpoint that they are at work.
+_AT_WORK: tuple[EventKind, ...] = ("round_running", "checkpoint_saved")
+_TOLD = ("round_started", "check_failed", "fault", "checkpoint_resumed", "pod_lost")
+
+
+@dataclass
+class Outcome:
+    injected: float = 0.0
+    """As every time here, in seconds since 1970."""
+    saved: Seen | None = None
+    """The newest checkpoint from before the recovery."""
+    detected: Seen | None = None
+    recovered: Seen | None = None
+    resumed: Seen | None = None
+    retried: bool = False
+    replaced: bool = False
+    verdict: Cause | None = None
+    """What ended the task, unless that was its success or the drill."""
+    finished: bool = False
+    prefix: Path | None = None
+    """Of the attempt that met the fault."""
+
+
+class Rehearsal:
+    def __init__(self, plan: Plan, inputs: LiteralMap, directory: Path, say: Callable[[str], None]) -> None:
+        self._plan = plan
+        self._inputs = inputs
+        self._directory = directory
+        self._say = say
+        self._stack = contextlib.ExitStack()
+        self._outcome = Outcome()
+        self._frozen: list[psutil.Process] = []
+
+    def run(self) -> Outcome:
+        """Raises DrillError."""
+        with self._stack:
+            self._log = self._stack.enter_context((self._directory / "log").open("w", errors="replace"))
+            try:
+                self._rehearse()
+            finally:
+                faults.send(self._frozen, signal.SIGKILL)
+        return self._outcome
+
+    def _rehearse(self) -> None:
+        plan, outcome = self._plan, self._outcome
+        attempt = first = self._begin(None)
+        outcome.prefix, outcome.injected = first.prefix, time.time()
+        if plan.fault == "bad-node":
+            outcome.detected = first.wait_for("check_failed", "round_started")
+            if outcome.detected is None or outcome.detected.code != faults.BAD_NODE_CHECK:
+                raise self._ended_early(first, "The drill's check did not fail, or was skipped")
+        else:
+            self._inject(first)
+            if plan.fault != "node-loss" or plan.victim:
+                outcome.detected = first.wait_for("fault", since=outcome.injected)
+                if outcome.detected is None:
+                    raise self._ended_early(first, "The task ended before the fault had any effect")
+        faults.send(self._frozen, signal.SIGKILL)
+        if plan.fault in ("node-loss", "preempt") and plan.victim and not plan.job.spares:
+            self._replace_victim(first)
+        outcome.recovered = self._await_recovery(first, outcome.detected.timestamp if outcome.detected else time.time())
+        before = outcome.recovered.timestamp if outcome.recovered else time.time()
+        saves = [event for event in first.events if event.kind == "checkpoint_saved" and event.timestamp <= before]
+        outcome.saved = saves[-1] if saves else None
+        if outcome.recovered is None and self._flyte_would_retry(first):
+            first.stop()
+            self._say("The attempt is over. Starting the next, as Flyte would.")
+            attempt, outcome.retried = self._begin(first), True
+            outcome.recovered = self._await_recovery(attempt, 0.0)
+        self._follow(attempt, 0.0 if outcome.retried or not outcome.detected else outcome.detected.timestamp)
+
+    def _begin(self, previous: Attempt | None) -> Attempt:
+        plan = self._plan
+        prefix = self._directory / ("retry" if previous else "attempt")
+        prefix.mkdir()
+        job = FoldedJob(
+            plan.task,
+            plan.job,
+            plan.task.launcher_command(),
+            FlyteContextManager.current_context(),
+            self._inputs,
+            self._directory,
+            prefix,
+            previous=previous.prefix if previous else None,
+            log=self._log,
+        )
+        attempt = Attempt(self._stack.enter_context(job), prefix, self._tell)
+        checks = {**os.environ, **(plan.task.environment or {})}.get(_CHECKS_VARIABLE, "")
+        for index in range(plan.job.pods):
+            is_bad = plan.fault == "bad-node" and index == plan.victim and not previous
+            attempt.start(index, {_CHECKS_VARIABLE: f"{checks},{faults.BAD_NODE_CHECK}"} if is_bad else None)
+        return attempt
+
+    def _tell(self, event: Seen) -> None:
+        if event.kind in _TOLD:
+            self._say(event.text)
+
+    def _inject(self, attempt: Attempt) -> None:
+        plan = self._plan
+        if attempt.wait_for(*_AT_WORK, "fault"):
+            attempt.wait_for("checkpoint_saved", patience=plan.patience)
+        if attempt.wait_for("verdict", "fault", patience=0) or attempt.is_over:
+            raise self._ended_early(attempt, "The task ended or failed before the fault was due")
+        agent, pod = attempt.agents[plan.victim], f"pod local-worker-{plan.victim}"
+        if plan.fault in ("crash", "hang"):
+            if (found := faults.last_rank(agent)) is None:
+                raise self._ended_early(attempt, "The rank ended before the fault was due")
+            number, rank = found
+            how = signal.SIGKILL if plan.fault == "crash" else signal.SIGSTOP
+            self._outcome.injected = time.time() - 0.001  # Events are stamped to the millisecond.
+            faults.send([rank], how)
+            self._say(f"Sent {how.name} to rank {number}.")
+            return
+        self._outcome.injected = time.time() - 0.001
+        if plan.fault == "preempt":
+            faults.send([psutil.Process(agent)], signal.SIGTERM)
+            self._say(f"Sent SIGTERM to {pod}.")
+        else:
+            self._frozen = faults.freeze(agent)
+            self._say(f"Froze every process of {pod}, as if its node had died.")
+
+    def _replace_victim(self, attempt: Attempt) -> None:
+        """Kubernetes starts a pod's replacement only once the pod is gone."""
+        with contextlib.suppress(psutil.Error):
+            old = psutil.Process(attempt.agents[self._plan.victim])
+            while old.status() != psutil.STATUS_ZOMBIE:
+                attempt.wait_for(patience=0.02)
+        if not attempt.is_over:
+            attempt.start(self._plan.victim)
+            self._outcome.replaced = True
+            self._say("Started a replacement for the pod.")
+
+    def _await_recovery(self, attempt: Attempt, since: float) -> Seen | None:
+        started = attempt.wait_for("round_started", since=since)
+        return attempt.wait_for(*_AT_WORK, since=started.timestamp) if started else None
+
+    def _flyte_would_retry(self, attempt: Attempt) -> bool:
+        report = attempt.report()
+        if report is None:  # Its only pod died without a word.
+            return True
+        verdict = report.verdict
+        return bool(
+            verdict and verdict.recoverable and (verdict.origin == "system" or self._plan.task.metadata.retries)
+        )
+
+    def _follow(self, attempt: Attempt, since: float) -> None:
+        plan, outcome = self._plan, self._outcome
+        if plan.to_end:
+            attempt.wait_for()
+        elif outcome.recovered and plan.fault != "bad-node":
+            # A new checkpoint shows that the work goes on, and that the task has resumed if it ever will.
+            attempt.wait_for("checkpoint_saved", "fault", since=outcome.recovered.timestamp, patience=plan.patience)
+        outcome.resumed = attempt.wait_for("checkpoint_resumed", since=since, patience=0)
+        again = outcome.recovered and attempt.wait_for("fault", since=outcome.recovered.timestamp, patience=0)
+        if attempt.wait_for("verdict", patience=0):
+            attempt.wait_for()
+            report = attempt.report()
+            outcome.verdict = report.verdict if report else None
+            outcome.finished = bool(report and not report.verdict)
+        elif again:
+            outcome.verdict = Cause(again.code, again.text)
+        if not attempt.is_over:
+            self._say("That is enough to tell. Stopping the task with SIGTERM.")
+
+    def _ended_early(self, attempt: Attempt, what: str) -> DrillError:
+        trouble = attempt.wait_for("fault", "check_failed", "verdict", patience=0)
+        if trouble and trouble.code:
+            return DrillError(f"{what}. {trouble.code}: {trouble.text} See {self._directory / 'log'}")
+        return DrillError(
+            f"{what}. Give it more work with --input, or lower --patience. Its log is {self._directory / 'log'}"
+        )
