@@ -8,7 +8,8 @@ from .markup import Html, join, tag
 from .model import Cause, Event, PodRun, Report, Round
 from .wording import count, duration
 
-MOST_ROWS = 16
+MOST_ROWS = 256
+_OPEN_ROWS = 8
 _LABELLED_RANKS = 64
 _MOST_CELLS = 8192
 _PHASES = {"fetching the code": "unpack", "running its health checks": "checks", "ready": "idle"}
@@ -66,13 +67,17 @@ def timeline(report: Report) -> Html:
 
     def interest(entry: tuple[int, PodRun]) -> tuple[bool, bool, int]:
         name = entry[1].name
-        return name != blamed, not (marks[name] or name in slow), entry[1].index
+        is_crowded = len(report.pods) > _OPEN_ROWS
+        return is_crowded and name != blamed, is_crowded and not (marks[name] or name in slow), entry[1].index
 
-    shown = sorted(sorted(enumerate(report.pods), key=interest)[:MOST_ROWS], key=lambda entry: entry[1].index)
+    rows = [row(*entry) for entry in sorted(enumerate(report.pods), key=interest)[:MOST_ROWS]]
     axis = tag("div.row", tag("div"), tag("div.axis", *(tag("span", duration(span * n / 4)) for n in range(5))))
-    hidden = len(report.pods) - len(shown)
-    rest = tag("p.note", f"{count(hidden, 'more pod')} in the JSON report. Those with faults are shown first.")
-    return join([*(row(*entry) for entry in shown), axis, _key(_TIMELINE_KEY), rest if hidden else ""])
+    parts = [*rows[:_OPEN_ROWS], axis, _key(_TIMELINE_KEY)]
+    if folded := rows[_OPEN_ROWS:]:
+        parts.append(tag("details", tag("summary", count(len(folded), "more pod")), *folded, axis))
+    if hidden := len(report.pods) - len(rows):
+        parts.append(tag("p.note", f"The JSON report has {count(hidden, 'further pod')}."))
+    return join(parts)
 
 
 def grid(report: Report, round: Round, cause: Cause | None) -> Html:

@@ -112,7 +112,8 @@ def _verdict(report: Report) -> Html:
 
 def _advice(cause: Cause) -> Html:
     location = tag("p", "at ", tag("code", cause.location)) if cause.location else ""
-    remedy = tag("p", tag("strong", "What to do: "), cause.remedy) if cause.remedy else ""
+    words = (tag("code", part) if number % 2 else part for number, part in enumerate(cause.remedy.split("`")))
+    remedy = tag("p", tag("strong", "What to do: "), *words) if cause.remedy else ""
     return join([location, remedy, *(tag("p.note", note) for note in cause.notes)])
 
 
