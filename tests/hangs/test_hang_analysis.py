@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.multigpu import ElasticTorch, Timeouts, wire
-from flytekitplugins.multigpu.gang.actions import Log, Send
+from flytekitplugins.multigpu.gang.actions import Event, Log, Send
 from flytekitplugins.multigpu.gang.hangs import HangWatch, reports
 from flytekitplugins.multigpu.gang.hangs.analysis import assess
 from flytekitplugins.multigpu.gang.hangs.reports import Pulse, RankState, Section, Stack, Wait, pack_ranks
@@ -170,7 +170,7 @@ class Watched:
             testimony = reports.Testimony(0, send.message.number, self.states(seat, still), stacks)
             if seat.index not in skip:
                 actions += self.watch.handle(now, seat.index, wire.decode(wire.encode(testimony)))
-        return actions
+        return [action for action in actions if not isinstance(action, Event)]
 
 
 def test_a_warning_comes_once_and_then_the_verdict():

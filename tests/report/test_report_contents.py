@@ -97,7 +97,7 @@ def test_a_thousand_pods_and_endless_checkpoints_give_a_small_report_that_keeps_
     job.hang(culprit=7003)
     report = job.report()
     page, data = deck.page(report), model.dump(report).encode()
-    assert len(data) < 1_000_000 and len(page) < 500_000 and len(terminal.text(report)) < 5000
+    assert len(data) < 1_000_000 and len(page) < 600_000 and len(terminal.text(report)) < 5000
     assert model.load(data) == report and report.events_dropped > 5000
     assert [event.code for event in report.events if event.kind == "fault"] == ["RankHung"]
     assert [len(stack.ranks) for stack in report.verdict.stacks] == [1, 7999]

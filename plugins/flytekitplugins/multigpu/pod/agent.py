@@ -167,5 +167,6 @@ async def _report_own_fault(pod: Pod, is_lead: bool) -> int:
     summary = f"The agent of pod {pod.identity.name} failed: {trace.splitlines()[-1]}"
     remedy = "report this to flytekitplugins-multigpu, with the trace below."
     verdict = await pod.ledger.settle(Verdict(Failure("SYSTEM", summary, remedy, detail=trace, origin="system")))
+    await pod.witness.sign_off(verdict)
     log.info(f"Stored the verdict: {verdict.failure.code if verdict.failure else 'success'}")
     return 0

@@ -80,7 +80,8 @@ class Reporter(threading.Thread):
             waits = [wait for wait in waits if wait.kind != "call"] or waits
         dump = stacks.of_all_threads() if with_stacks else None
         runs_on = self._runs_on(now, has_waits=bool(waits))
-        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), runs_on, entered, dump, pace.is_waiting())
+        waiting = pace.is_waiting() if progress.joined else None
+        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), runs_on, entered, dump, waiting)
 
     def _runs_on(self, now: float, *, has_waits: bool) -> bool:
         """A pending collective need not block. A main thread that is seen in different places does not spin in one."""
