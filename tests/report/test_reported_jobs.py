@@ -52,6 +52,7 @@ def test_a_crash_that_was_survived_is_in_the_report_the_lines_the_counters_and_t
         "FLYTE_SECRETS_HOST": "127.0.0.1",
         "FLYTE_SECRETS_PORT": str(statsd.getsockname()[1]),
     }
+    jobs.cluster_options["isolate"] = False  # So that the pods reach the statsd socket.
     job = jobs.start(train, ElasticTorch(nnodes=2), env=env, enable_deck=True, deck_fields=())
     assert job.result() == 2
     report, deck = stored(job)

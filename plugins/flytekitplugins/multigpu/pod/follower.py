@@ -118,6 +118,7 @@ class Follower:
                 verdict = await self._pod.ledger.settle(verdict)
                 stopping = self._host.stop("failed" if verdict.failure else "finished")
                 await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
+                await self._pod.witness.sign_off(verdict)
                 ending.exit_with(self._pod, verdict)
                 return
             if now >= next_notice:
