@@ -46,7 +46,7 @@ def timeline(report: Report) -> Html:
 
     def bar(kind: str, began: float, ended: float, title: str, label: str = "") -> Html:
         style = f"left:{100 * (began - origin) / span:.2f}%;width:{100 * max(0.0, ended - began) / span:.2f}%"
-        return tag(f"span.{kind}", label, style=style, title=title)
+        return tag(f"span.{kind}", label if ended - began > span / 10 else "", style=style, title=title)
 
     def row(position: int, pod: PodRun) -> Html:
         left = report.seconds if pod.left is None else pod.left
