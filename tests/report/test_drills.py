@@ -74,7 +74,7 @@ def test_a_lost_node_is_replaced_and_the_report_agrees(drill, tmp_path):
     assert "`spares=1`" in output
     assert float(re.search(r"Detected +after (\S+) s, as NodeLost", output)[1]) > 4
     report = json.loads(next(tmp_path.glob("*/attempt/multigpu-report.json")).read_text())
-    assert [pod["fate"] for pod in report["pods"]][:2] == ["stayed", "lost"]
+    assert [pod["name"] for pod in report["pods"] if pod["fate"] == "lost"] == ["local-worker-1"]
     assert report["rounds"][0]["cause"]["culprits"] == [1] and report["rounds"][0]["seconds_to_detect"] >= 6
 
 

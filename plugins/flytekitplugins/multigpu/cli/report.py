@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import BinaryIO
 
 import click
@@ -11,7 +12,7 @@ from .. import blobs
 from ..report import deck, lines, model, terminal
 from ..report.schema import schema
 
-_FORMATS = {
+_FORMATS: dict[str, Callable[[model.Report], bytes]] = {
     "text": lambda report: f"{terminal.text(report)}\n".encode(),
     "html": deck.page,
     "json": lambda report: json.dumps(report, default=vars, indent=2).encode() + b"\n",

@@ -83,11 +83,10 @@ def _body(report: Report) -> Html:
         parts += [tag("h2", heading), tag("p", f"{cause.code}: {cause.summary}"), _advice(cause)]
     if cause:
         parts.append(_evidence(cause))
-    events = [[wording.duration(e.time), e.kind.replace("_", " "), e.text] for e in wording.notable_events(report)]
     tables = {
         "Rounds": wording.round_table(report),
         "Health checks": wording.check_table(report),
-        "Events": [["Time", "Event", ""], *events],
+        "Events": wording.event_table(report),
     }
     parts += [join([tag("h2", heading), _table(rows)]) for heading, rows in tables.items() if rows[1:]]
     return tag("div.multigpu", *parts)

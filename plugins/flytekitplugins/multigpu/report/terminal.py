@@ -18,7 +18,7 @@ def text(report: Report) -> str:
         _table([["Task", report.task], ["Execution", report.execution], *map(list, wording.figures(report).items())]),
         _table(wording.round_table(report)),
         _table([[row[0], row[1], ": ".join(filter(None, row[2:]))] for row in _problems(report)]),
-        _table([["Time", "Event"], *([wording.duration(e.time), e.text] for e in wording.notable_events(report))]),
+        _table(wording.event_table(report)),
     ]
     if round and cause and not report.verdict:
         blocks.append("\n".join([f"In round {round.number}, {cause.code}: {cause.summary}", *_advice(cause)]))

@@ -6,7 +6,7 @@ import collections
 
 from ..failure import name_ranks, name_some
 from ..settings.values import format_duration
-from .model import Cause, Event, Report, Round, Stack
+from .model import Cause, Report, Round, Stack
 
 _ROUTINE = ("pod_joined", "pod_ready", "round_running", "checkpoint_saved")
 INCOMPLETE = "The lead was lost, so this report ends with what it had stored."
@@ -82,8 +82,9 @@ def check_table(report: Report) -> list[list[str]]:
     return [["Result", "Check", "Pods", "Reason"], *rows]
 
 
-def notable_events(report: Report) -> list[Event]:
-    return [event for event in report.events if event.kind not in _ROUTINE][-100:]
+def event_table(report: Report) -> list[list[str]]:
+    notable = [event for event in report.events if event.kind not in _ROUTINE][-100:]
+    return [["Time", "Event", ""], *([duration(e.time), e.kind.replace("_", " "), e.text] for e in notable)]
 
 
 def focus(report: Report) -> tuple[Round | None, Cause | None]:
