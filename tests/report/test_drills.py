@@ -7,11 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flytekit
 import psutil
 import pytest
 from click.testing import CliRunner
+from flytekit.types.file import FlyteFile
 
+from flytekitplugins.multigpu import Guarded
 from flytekitplugins.multigpu.cli import main
+from flytekitplugins.multigpu.drill import inputs
 
 TASKS = """
 import time
@@ -118,3 +122,14 @@ def test_bad_input(file, arguments, complaint, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     result = CliRunner().invoke(main, ["drill", str(file), "--fault", "crash", *arguments.split()])
     assert result.exit_code != 0 and complaint in result.output
+
+
+def test_inputs_are_written_as_for_pyflyte_run(file):
+    @flytekit.task(task_config=Guarded())
+    def train(data: FlyteFile, sizes: list[int], name: str = "default") -> None:
+        pass
+
+    literals = inputs.parse(train, [f"data={file}", "sizes=[1, 2]"]).literals
+    assert Path(literals["data"].scalar.blob.uri.removeprefix("file://")).read_text() == TASKS
+    assert [size.scalar.primitive.integer for size in literals["sizes"].collection.literals] == [1, 2]
+    assert literals["name"].scalar.primitive.string_value == "default"

@@ -54,7 +54,8 @@ def _resumption(outcome: Outcome) -> str:
     if outcome.resumed is None:
         return "no: it started over"
     step = outcome.resumed.step
-    return "from Flyte's checkpoint" if step is None else f"from the checkpoint of step {step}"
+    source = "Flyte's checkpoint" if step is None else f"the checkpoint of step {step}"
+    return f"from {source}, {_seconds(outcome.resumed.timestamp - outcome.injected)} after the fault"
 
 
 def _advice(plan: Plan, outcome: Outcome) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import click
 from flytekit import FlyteContextManager
 from flytekit.interaction.click_types import literal_type_to_click_type
 from flytekit.models.literals import LiteralMap
@@ -22,7 +23,7 @@ def parse(task: SupervisedTask, pairs: Sequence[str]) -> LiteralMap:
             raise DrillError(f"--input {pair!r} is not NAME=VALUE for one of the inputs: {', '.join(types) or 'none'}.")
         try:
             kind = literal_type_to_click_type(task.interface.inputs[name].type, types[name])
-            values[name] = kind.convert(text, None, None)
+            values[name] = kind.convert(text, None, click.Context(click.Command(task.name)))
         except Exception as error:
             raise DrillError(f"--input {name}: {error}") from error
     if missing := [name for name in types if name not in values]:
