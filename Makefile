@@ -52,9 +52,11 @@ $(BIN)/python:
 	$(BIN)/flyte-multigpu install-horovod
 	@touch $@
 
+# s3fs holds botocore back. Unless boto3 is held with it, pip tries hundreds of versions.
 .venv/.dev: .venv/.plugin
 	@echo "==> Installing what the tests and examples need (about two minutes)"
-	$(BIN)/pip install --editable '.[horovod,examples,dev]' $(TORCH)
+	$(BIN)/pip install --editable '.[horovod,examples,dev]' $(TORCH) \
+		"boto3<=$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
 	@touch $@
 
 $(TOOLS)/.installed: | $(BIN)/python
