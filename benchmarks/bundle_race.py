@@ -1,6 +1,6 @@
 """One pod, 8 ranks and a bundle of 2,000 files: SafeHorovod, and beside it the stock order, in which each rank unpacks.
 
-python benchmarks/bundle_race.py [--runs 20]
+python benchmarks/bundle_race.py [--runs 20] [--stock-runs 5]
 """
 
 import base64
@@ -40,7 +40,8 @@ def attempt(contender):
 
 @click.command(help=__doc__)
 @click.option("--runs", type=click.IntRange(min=1), default=20)
-def main(runs):
+@click.option("--stock-runs", type=click.IntRange(min=1), default=5)
+def main(runs, stock_runs):
     with tempfile.TemporaryDirectory() as name:
         ours, stock = Path(name, "ours"), Path(name, "stock")
         write_files(ours / "code")
@@ -48,12 +49,13 @@ def main(runs):
         imports, config = "from flytekitplugins.multigpu import SafeHorovod", f"SafeHorovod(nproc_per_node={RANKS})"
         CONTENDERS["ours"] = with_new_prefixes(container_command(ours, imports, config), ours)
         CONTENDERS["stock"] = with_new_prefixes([*horovodrun(RANKS), *container_command(stock, "", None)], stock)
-        results = [(attempt("ours"), attempt("stock")) for _ in range(runs)]
-    passed = sum(passed for (passed, _), _ in results)
-    once = sum(re.findall(r"Code bundle .*: (.*)\.", log) == ["downloaded, extracted"] for (_, log), _ in results)
+        our_results = [attempt("ours") for _ in range(runs)]
+        stock_results = [attempt("stock") for _ in range(stock_runs)]
+    passed = sum(passed for passed, _ in our_results)
+    once = sum(re.findall(r"Code bundle .*: (.*)\.", log) == ["downloaded, extracted"] for _, log in our_results)
     click.echo(f"SafeHorovod: {passed} of {runs} passed, {once} with one download and one extraction.")
-    in_tar = sum("tar: " in log for _, (_, log) in results)
-    click.echo(f"Stock order: {sum(passed for _, (passed, _) in results)} of {runs} passed, {in_tar} failed in tar.")
+    survived, in_tar = sum(passed for passed, _ in stock_results), sum("tar: " in log for _, log in stock_results)
+    click.echo(f"Stock order: {survived} of {stock_runs} passed, {in_tar} failed in tar.")
     if min(passed, once) < runs:
         raise click.ClickException("SafeHorovod did not pass every run.")
 

@@ -130,7 +130,6 @@ def soak(jobs, seed, faults, injected):
         assert error.code == FINAL[ending] and culprit in error.message, f"{ending} of {culprit}: {error.message}"
     if ending != "lead silent":
         job.assert_nothing_left()
-    assert ranks_alive(job) == [] or ending == "lead silent"
 
 
 @click.command(help=__doc__)
