@@ -87,8 +87,20 @@ def test_the_codes_own_longer_timeout_spares_work_but_not_idleness():
 
 
 def test_a_rank_that_works_on_after_an_asynchronous_call_is_not_stuck_in_it():
-    assert verdict(replace(nccl(5, 4), quiet=1, runs_on=True), nccl(5, 4)) is None
-    assert verdict(replace(nccl(5, 4), quiet=1), nccl(5, 4)) == ("hang", "network", (0, 1))
+    on_gloo = RankState(0, 400, 400, waits=(Wait("collective", "all_reduce", number=5),))
+    assert verdict(replace(on_gloo, quiet=1, runs_on=True), on_gloo) is None
+    assert verdict(replace(on_gloo, quiet=1), on_gloo) == ("hang", "network", (0, 1))
+    assert verdict(replace(nccl(5, 4), quiet=1), nccl(5, 4)) is None  # Its children compile, for instance.
+
+
+def test_a_collective_that_is_queued_behind_another_groups_is_not_the_networks_fault():
+    def waiting(*groups, still=400):
+        waits = tuple(nccl(5, 4, f"group {members}", members).waits[0] for members in groups)
+        return RankState(0, still, still, waits=waits)
+
+    mesh = waiting("0,1", "1,3"), waiting("2,3", "0,2", still=410), waiting("2,3", "1,3", still=410)
+    assert verdict(replace(IDLE, quiet=0.5), *mesh) is None
+    assert verdict(IDLE, *mesh) == ("hang", "absent", (0,))
 
 
 def test_equal_limits_leave_an_idle_rank_a_hang():

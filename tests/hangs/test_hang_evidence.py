@@ -12,9 +12,13 @@ import time
 import pytest
 
 from devcluster.waiting import wait_until
-from flytekitplugins.multigpu import sections, slow_section
+from flytekitplugins.multigpu import ElasticTorch, sections, slow_section
+from flytekitplugins.multigpu.pod.ranks import Rank
+from flytekitplugins.multigpu.rank.watching.messages import GroupJoined, RankStatus
 from flytekitplugins.multigpu.services.watching import kernel, work
 from flytekitplugins.multigpu.services.watching.family import Families
+from flytekitplugins.multigpu.services.watching.tracker import Tracker
+from flytekitplugins.multigpu.settings.platform import resolve
 
 
 @pytest.fixture
@@ -110,6 +114,16 @@ def test_a_slow_download_into_memory_is_work_unless_the_socket_is_a_librarys(run
         done.set()
         sender.join()
         connection.close()
+
+
+@pytest.mark.parametrize("uses_cuda", [False, True])
+def test_spinning_with_the_gil_held_stops_being_work_after_collective_on_a_gpu(tmp_path, uses_cuda):
+    tracker = Tracker(Rank(0, tmp_path), resolve(ElasticTorch().request(), {}), 0.0)
+    tracker.group_joined(1.0, GroupJoined((), ()))
+    tracker.heard(1.0, RankStatus(uses_cuda=uses_cuda))
+    for now in range(100, 3001, 100):
+        tracker.worked(now, [work.CPU, work.GPU])
+    assert tracker.state(3000).quiet == (1200 if uses_cuda else 0)
 
 
 def test_stacks_outside_a_pod_says_where_to_run_it(tmp_path):

@@ -45,6 +45,9 @@ def test_nccls_recorder_is_read_by_local_id_and_never_with_entries(monkeypatch):
     )
     progress = SimpleNamespace(tally=[0, 0], assignment=SimpleNamespace(world_size=4))
     hooks = TorchHooks(progress, SimpleNamespace(distributed_c10d=SimpleNamespace(_world=registry)))
+    world.begun = 1  # As in DistributedDataParallel(model), while a peer is missing.
+    assert hooks.moves() == hooks.moves()
+    assert hooks.standing() == ([Wait("collective", "a NCCL operation", "world", "", 1, "cpu")], {"world": 1, "2": 0})
     world.begun, pair.begun = 9, 40
     counters.update({"3": (9, 9), "7": (40, 30)})
     at_rest = hooks.moves()

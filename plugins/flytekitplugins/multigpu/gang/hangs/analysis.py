@@ -56,6 +56,11 @@ class _Meeting:
     def first(self) -> Wait:
         return min(self.waits.values(), key=lambda wait: wait.number)
 
+    @property
+    def may_be_queued(self) -> list[int]:
+        """With nobody missing, the members on whose GPU it may stand in line behind another group's operation."""
+        return [] if self.blockers else [rank for rank, wait in self.waits.items() if wait.spins == "gpu"]
+
 
 def assess(states: Sequence[RankState], limits: Limits) -> Finding | None:
     """`states` is indexed by rank. Takes time in proportion to the ranks and the members of the groups they wait in."""
@@ -96,13 +101,15 @@ class _Analysis:
     def _spread_activity(self) -> None:
         """From the most recently active rank down, so that each meeting is reached once."""
         blocked_by: dict[int, list[_Meeting]] = defaultdict(list)
-        sources = []
+        sources = [(self._since_lone_work, [meeting for meeting in self._meetings if meeting.blockers])]
         for meeting in self._meetings:
-            waiters = (self._states[rank] for rank in meeting.waits)
-            sources.append((min(state.quiet if state.runs_on else state.still for state in waiters), [meeting]))
+            sources.append((min(self._quiet_in(wait, rank) for rank, wait in meeting.waits.items()), [meeting]))
             for rank in meeting.blockers:
                 blocked_by[rank].append(meeting)
         sources += [(self._states[rank].quiet, list(meetings)) for rank, meetings in blocked_by.items()]
+        for meeting in self._meetings:
+            for rank in meeting.may_be_queued:
+                blocked_by[rank].append(meeting)
         for quiet, reached in sorted(sources, key=lambda source: source[0]):
             while reached:
                 if (meeting := reached.pop()).quiet > quiet:
@@ -110,8 +117,12 @@ class _Analysis:
                     for rank in meeting.waits:
                         reached += blocked_by.pop(rank, ())
         for meeting in self._meetings:
-            lone_work = self._since_lone_work if meeting.blockers else math.inf
-            meeting.quiet = min(meeting.quiet, meeting.waited, lone_work)
+            meeting.quiet = min(meeting.quiet, meeting.waited)
+
+    def _quiet_in(self, wait: Wait, rank: int) -> float:
+        """A waiter's own work counts if the wait need not block it, as one on a GPU does not."""
+        state = self._states[rank]
+        return state.quiet if state.runs_on or wait.spins == "gpu" else state.still
 
     def _among_waits(self) -> Finding:
         def urgency(candidate: tuple[LimitName, float, float, _Meeting]) -> tuple[bool, bool, bool, float]:
@@ -182,8 +193,9 @@ class _Analysis:
         reached, seen = [start], {start}
         missed_at: dict[int, _Meeting] = {}
         for meeting in reached:
-            for rank in self._absent(meeting):
-                missed_at.setdefault(rank, meeting)
+            absent = self._absent(meeting)
+            missed_at.update({rank: meeting for rank in absent if rank not in missed_at})
+            for rank in absent or meeting.may_be_queued:
                 for further in self._meetings_of.get(rank, ()):
                     if further not in seen:
                         seen.add(further)

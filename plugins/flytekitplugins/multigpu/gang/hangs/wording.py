@@ -126,10 +126,10 @@ class Scene:
 
         place, waited = _describe(finding.wait), format_duration(finding.waited)
         if finding.cause == "network":
-            return (
-                f"Every member is inside {place}, and it has not ended in {waited}: {who}.",
-                "no rank is missing, so check the network between the pods, and their GPUs. NCCL_DEBUG=INFO helps.",
-            )
+            remedy = "no rank is missing, so check the network between the pods, and their GPUs. NCCL_DEBUG=INFO helps."
+            if finding.wait.spins == "gpu" and not finding.wait.by_name:
+                remedy += " Mismatched collectives look the same on NCCL, so compare the stacks below too."
+            return f"Every member is inside {place}, and it has not ended in {waited}: {who}.", remedy
         if finding.cause == "mismatch":
             return (
                 f"Mismatched collectives: {self._factions(finding)}. They have waited for each other for {waited}.",

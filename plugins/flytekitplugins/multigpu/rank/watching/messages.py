@@ -35,6 +35,7 @@ class RankStatus(Message):
     """In faulthandler's format."""
     waiting: bool | None = None
     """Whether it was waiting for its peers at this instant. None where that cannot be seen."""
+    uses_cuda: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import random
-import sys
 import threading
-from types import FrameType
+
+from .threads import frames_by_thread, is_in_backward, uses_cuda
 
 _OUR_WAITS = {(f"{__package__}.torch_hooks", "wait"), (f"{__package__}.horovod_hooks", "watched_wait")}
-# DistributedDataParallel waits in native code, at the end of the backward pass.
-_BACKWARD = ("torch.autograd.graph", "_engine_run_backward")
 _random = random.SystemRandom()
 
 
@@ -24,21 +21,11 @@ def is_waiting() -> bool | None:
     """None for torch.distributed on GPUs, where the waiting is done by the device and not by the caller."""
     try:
         on_horovod = "HOROVOD_RANK" in os.environ
-        if not on_horovod and sys.modules["torch.cuda"].is_initialized():
+        if not on_horovod and uses_cuda():
             return None
-        frame = _frames()[threading.main_thread().ident or 0]
+        frame = frames_by_thread()[threading.main_thread().ident or 0]
         place = frame.f_globals["__name__"], frame.f_code.co_name
-    except (KeyError, AttributeError):
+    except KeyError:
         return None
-    return place in _OUR_WAITS or (place == _BACKWARD and not on_horovod)
-
-
-def _frames() -> dict[int, FrameType]:
-    # Python 3.11 before 3.11.9 can deadlock if it collects garbage within this call.
-    if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
+    # DistributedDataParallel waits in native code, at the end of the backward pass.
+    return place in _OUR_WAITS or (is_in_backward(frame) and not on_horovod)

@@ -7,14 +7,13 @@ import contextlib
 import math
 import os
 import select
-import sys
 import threading
 import time
 from pathlib import Path
 
 from ...child import Channel
 from ...gang.hangs.reports import Wait, settle_time
-from . import pace, stacks
+from . import pace, stacks, threads
 from .messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
 from .progress import Progress, Source
 
@@ -81,12 +80,12 @@ class Reporter(threading.Thread):
         dump = stacks.of_all_threads() if with_stacks else None
         runs_on = self._runs_on(now, has_waits=bool(waits))
         waiting = pace.is_waiting() if progress.joined else None
-        return RankStatus(moves, self._returned, tuple(waits[:_MOST_WAITS]), runs_on, entered, dump, waiting)
+        kept = tuple(waits[:_MOST_WAITS])
+        return RankStatus(moves, self._returned, kept, runs_on, entered, dump, waiting, threads.uses_cuda())
 
     def _runs_on(self, now: float, *, has_waits: bool) -> bool:
         """A pending collective need not block. A main thread that is seen in different places does not spin in one."""
-        frame = sys._current_frames().get(threading.main_thread().ident or 0) if has_waits else None
-        place = frame and (frame.f_code, frame.f_lasti)
+        place = threads.place_of_main_work() if has_waits else None
         if place is None:
             self._ran_on_at = -math.inf
         elif self._place not in (None, place):

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import faulthandler
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from typing import Any
 import wrapt
 
 from .messages import DUMPS, STACK_SIGNAL
+from .threads import frames_by_thread
 
 _MOST_THREADS = 100
 _MOST_FRAMES = 200
@@ -61,7 +61,7 @@ def _pass_on(spawn: ModuleType, directory: str) -> None:
 def of_all_threads() -> str:
     """In faulthandler's format and order, the main thread last, so that one parser reads both kinds."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    innermost = sys._current_frames()
+    innermost = frames_by_thread()
     del innermost[threading.get_ident()]
     order = sorted(innermost, key=lambda ident: ident != threading.main_thread().ident)[:_MOST_THREADS]
     blocks = []

@@ -21,6 +21,7 @@ from ...gang.hangs.reports import WORLD, Wait, pack_ranks
 from ...settings.values import format_duration
 from .messages import BUFFER_VARIABLES, COLLECTIVE_CHOSEN_VARIABLE, OUT_OF_THE_WAY
 from .progress import Progress
+from .threads import frames_by_thread
 
 # Seconds that each passes to torch unasked. The outermost caller decides. Lightning passes torch's own constant.
 _UNASKED = {"transformers": (1800,), "accelerate": (600, 1800), "deepspeed": (1800,)}
@@ -72,7 +73,9 @@ class TorchHooks:
             if not self._distributed.is_initialized():
                 wait = Wait("join", "init_process_group")
             else:
-                members = self._pack(given.get("global_ranks_in_group") or [])
+                # With a bound device the group is split off the world's communicator, which takes every rank.
+                splits = getattr(self._c10d._world.default_pg, "bound_device_id", None) is not None
+                members = "" if splits else self._pack(given.get("global_ranks_in_group") or [])
                 wait = Wait("collective", "new_group", f"{given.get('group_name')} (being made)", members)
                 self._note_limit(given.get("timeout"), "new_group")
             with self._progress.forming(wait):
@@ -170,9 +173,10 @@ class TorchHooks:
 
             def transfer(group: Any, *args: Any, **kwargs: Any) -> Any:
                 work = original(group, *args, **kwargs)
-                if work is not None and not self._foreign and group in self._c10d._world.pg_names:
+                if not self._foreign and group in self._c10d._world.pg_names:
                     self._transfers[self._c10d._world.pg_names[group]] += 1
-                    peers[work] = (operation, group, args[1] if name == operation and args[1:] else None)
+                    if work is not None:  # NCCL gives none within a batch.
+                        peers[work] = (operation, group, args[1] if name == operation and args[1:] else None)
                 return work
 
             # pybind11 tells a subclass's override from its call to the base by the frame's name.
@@ -218,12 +222,19 @@ class TorchHooks:
                     # Sends and receives share these counters, which then differ between ranks.
                     number = 0 if self._transfers[name] else max(0, int(status["last_completed_collective"])) + 1
                     waits.append(replace(self._wait_in(group, name, "a NCCL operation", number), spins="gpu"))
+            elif self._sequence_number(group) == 1 and self._is_recorded_on_nccl(group):
+                # A first collective is counted before its communicator is made, and recorded after.
+                waits.append(replace(self._wait_in(group, name, "a NCCL operation", 1), spins="cpu"))
         # Where no counter moves, a busy loop of collectives would look like one long call.
         if groups and all(self._is_recorded(self._c10d._world.pg_map[group][0]) for group, _ in groups):
             allowance = max(self._allowances.get(name, 0.0) for _, name in groups)
             calls = filter(_BLOCKING_CALL.fullmatch, self._calls_in_flight())
             waits += [Wait("call", call, spins="cpu" if on_gpu else "", allowance=allowance) for call in calls]
         return waits, entered
+
+    def _is_recorded_on_nccl(self, group: Any) -> bool:
+        """Not for a group that has Gloo too, whose one collective may have been Gloo's."""
+        return str(self._c10d._world.pg_map[group][0]) == "nccl" and self._is_recorded("nccl")
 
     def _wait_in(self, group: Any, name: str, operation: str, number: int) -> Wait:
         label, allowance = self._label(group, name), self._allowances.get(name, 0.0)
@@ -244,7 +255,7 @@ class TorchHooks:
 
     def _calls_in_flight(self) -> Iterator[str]:
         """Shows what no counter does: a monitored barrier, or NCCL making a communicator on first use."""
-        for innermost in sys._current_frames().values():
+        for innermost in frames_by_thread().values():
             call = None
             for frame, _ in traceback.walk_stack(innermost):
                 if frame.f_globals is vars(self._c10d):

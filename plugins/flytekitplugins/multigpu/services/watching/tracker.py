@@ -27,6 +27,7 @@ class Tracker:
         self.rank = rank
         self._settle = settle_time(limits)
         self._silence = 2 * settings.beat_interval + _SILENCE
+        self._longest_silent_work = limits.collective
         self.meter = WorkMeter(span=min(60.0, max(2.0, min(limits.hang, limits.idle) / 10)))
         self.status = RankStatus()
         self.stacks: str | None = None
@@ -77,13 +78,17 @@ class Tracker:
         self.meter.machinery_sockets.update(group.sockets)
 
     def worked(self, now: float, kinds: Collection[str]) -> None:
-        if not kinds or self.rank.reported:
+        if not kinds or self.rank.reported or (LIKE_SPINNING.issuperset(kinds) and self._is_stuck_in_cuda(now)):
             return
         self._worked_at, self._work = now, next(iter(kinds))
         if not LIKE_SPINNING.issuperset(kinds):
             self._worked_without_spinning_at = now
         if not self.status.waits and now - self.moved_at >= 2 * self._settle:
             self._worked_alone_at = now
+
+    def _is_stuck_in_cuda(self, now: float) -> bool:
+        """A kernel launch behind a collective that never ends spins, and may hold the GIL, which hides the wait."""
+        return self._joined and self.status.uses_cuda and now - (self._heard_at or now) > self._longest_silent_work
 
     def read_sections(self, now: float) -> None:
         innermost = {}
