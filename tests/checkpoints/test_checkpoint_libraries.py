@@ -47,6 +47,9 @@ def test_lightning(jobs):
                 seeded = torch.Generator().manual_seed(2 * self.global_step + self.global_rank)
                 return (self.layer(torch.randn(8, 4, generator=seeded)) - 1).square().mean()
 
+            def on_train_epoch_end(self):
+                self.layer.weight.data.mul_(0.9)
+
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters(), lr=0.1)
 
@@ -82,6 +85,10 @@ def test_trainer(jobs):
             def on_step_begin(self, args, state, control, **_):
                 disturb(run, state.global_step)
 
+        class Last(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, model, **_):
+                self.weights = model.lm_head.weight.tolist()
+
         def weights(name, callbacks, resume):
             torch.manual_seed(0)
             config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
@@ -92,6 +99,10 @@ def test_trainer(jobs):
                 max_steps=10,
                 save_steps=2,
                 save_total_limit=1,
+                eval_strategy="steps",
+                eval_steps=2,
+                load_best_model_at_end=True,
+                greater_is_better=True,  # The loss falls, so the first checkpoint stays the best.
                 per_device_train_batch_size=2,
                 learning_rate=0.01,
                 use_cpu=True,
@@ -99,13 +110,19 @@ def test_trainer(jobs):
                 report_to=[],
                 disable_tqdm=True,
             )
-            transformers.Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train(resume)
-            return model.lm_head.weight.tolist()
+            trainer = transformers.Trainer(
+                model, arguments, train_dataset=data, eval_dataset=data, callbacks=[*callbacks, last := Last()]
+            )
+            trainer.train(resume)
+            if callbacks and own_rank() == 1:
+                print("kept", sorted(os.listdir(arguments.output_dir)))
+            return [last.weights, trainer.state.best_global_step, model.lm_head.weight.tolist()]
 
         resumed = weights("resumed", [checkpoints.TrainerCallback(), Disturb()], checkpoints.latest())
         return json.dumps([resumed, weights("undisturbed", [], None)])
 
     job = jobs.start(finetune, ElasticTorch(nnodes=2), helpers=[disturb, note_start], env={"HF_HUB_OFFLINE": "1"})
     resumed, undisturbed = json.loads(job.result())
-    assert resumed == undisturbed
+    assert resumed == undisturbed and resumed[1] == 2 and resumed[0] != resumed[2]
+    assert "kept ['checkpoint-10', 'checkpoint-2']" in job.logs()
     assert (jobs.shared / "starts").read_text().split() == ["0", "4", "7"]

@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from . import save, scratch_dir
 from .sigterm import Notice
+
+
+class _AfterEpoch(Checkpoint):
+    """Only a `Checkpoint` runs after the module's own `on_train_epoch_end`, which a resume does not repeat.
+
+    It is there only while training runs, since a Trainer with `enable_checkpointing=False` refuses to be given one.
+    """
+
+    def __init__(self, save: Callable[[Trainer], None]) -> None:
+        self._save = save
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
 
 
 class LightningCallback(Callback):
@@ -30,6 +45,7 @@ class LightningCallback(Callback):
         self._step = trainer.global_step
         # In place of Lightning's handler, which starts a collective wherever the signal happens to find the rank.
         self._sigterm.open()
+        trainer.callbacks = [*trainer.callbacks, _AfterEpoch(self._save)]  # type: ignore[attr-defined]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         before, self._step = self._step, trainer.global_step
@@ -43,16 +59,17 @@ class LightningCallback(Callback):
         if stopping:
             raise SIGTERMException(143)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._sigterm.close(pass_on=False)
+        self._withdraw(trainer)
         if trainer.strategy.reduce_boolean_decision(self._sigterm.received, all=False):
             raise SIGTERMException(143)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._withdraw(trainer)
+
+    def _withdraw(self, trainer: Trainer) -> None:
         self._sigterm.close(pass_on=False)
+        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _AfterEpoch)]  # type: ignore[attr-defined]
 
     def _save(self, trainer: Trainer) -> None:
         # Sharded strategies write to rank 0's path on every pod, whatever path the other ranks give.
