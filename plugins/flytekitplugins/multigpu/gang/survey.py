@@ -17,7 +17,10 @@ from .pairing import Pair
 DIAL_LIMITS = (3.0, 10.0)
 _ANSWER_MARGIN = 30.0
 _NETWORK_REMEDY = "check the node's network, and that no NetworkPolicy or firewall closes ports between the job's pods."
-_FABRIC_REMEDY = "check the node's network adapters, and the task's NCCL_* and GLOO_* variables."
+_FABRIC_REMEDY = (
+    "check the node's network adapters, and the pod's NCCL_* and GLOO_* variables. The check does not see those that "
+    "the task's code sets: put them in `@task(environment=...)`."
+)
 
 
 @dataclass

@@ -182,7 +182,8 @@ class Checking(Service):
 
     def _weighed(self, finding: Finding) -> Finding:
         # CUDA images set this, so a pod that asked for no GPU sees those of the whole node.
-        may_be_anothers = self._context.tolerant and os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+        sees_all = os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+        may_be_anothers = sees_all and (self._context.tolerant or finding.check == "gpu-memory")
         is_of_a_gpu = finding.check in (catalogue.XID, *(check.name for check in catalogue.NVML))
         is_excused = finding.status == "fail" and is_of_a_gpu and may_be_anothers
         return replace(finding, status="warn") if is_excused else finding
