@@ -8,21 +8,21 @@ export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-platform lint bench
+.PHONY: demo test test-platform lint bench bytecode
 
-demo: .venv/.horovod
+demo: .venv/.horovod bytecode
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev .venv/.horovod
+test: .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 # Against a real kube-apiserver and MinIO on loopback, and through the images' install steps.
-test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod
+test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/pytest --numprocesses 2 --dist loadfile tests/platform/real $(ARGS)
 
 # About an hour and a half, half an hour of it watching an agent. scale.py and soak.py need root.
 FIGURES := build/figures.json
-bench: .venv/.dev .venv/.horovod
+bench: .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pip install --quiet matplotlib
 	mkdir -p build && rm -f $(FIGURES)
 	$(BIN)/python benchmarks/peers.py --json $(FIGURES)
@@ -37,6 +37,10 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# As an ordinary install has. With PYTHONDONTWRITEBYTECODE set, every process of every pod would compile it again.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q plugins dev-cluster tests/support
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -2,7 +2,7 @@
 
 \b
 python benchmarks/hangs.py jobs [--count 50] [--parallel 6] [--results FILE]
-python benchmarks/hangs.py costs
+python benchmarks/hangs.py guard
 """
 
 import contextlib
@@ -75,19 +75,6 @@ def play(kind: str, special: int, step: int, seconds: float):
     elif kind == "gil":
         ctypes.PyDLL(None).sleep(1000)
     gang.sum()
-
-
-def ten_millisecond_steps() -> float:
-    """Seconds for each step, in which a rank sleeps for 10 ms, as if for a GPU, and joins an all-reduce."""
-    from toolkit import Gang
-
-    gang = Gang()
-    gang.sum()
-    began = time.perf_counter()
-    for _ in range(300):
-        time.sleep(0.01)
-        gang.sum()
-    return (time.perf_counter() - began) / 300
 
 
 @contextlib.contextmanager
@@ -164,68 +151,12 @@ def jobs(count: int, parallel: int, limit: float, results: Path | None, budget: 
 
 
 @main.command()
-@click.option("--runs", default=3)
-def costs(runs: int) -> None:
-    """The coordinator with 1,000 pods of 8 ranks, the guard when it is off, and the time of a step."""
-    coordinator_costs()
+def guard() -> None:
+    """What the guard costs other tasks when it is off."""
     code = "import flytekitplugins, typing, time; t = time.perf_counter(); import flytekitplugins.multigpu.guard; "
     command = [sys.executable, "-c", code + "print(time.perf_counter() - t)"]
     seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(9))
     print(f"The guard's import when it is off: {1000 * seconds:.2f} ms")
-    ratios = []
-    with harness() as cluster:
-        task, code_directory = cluster.define(ten_millisecond_steps, ElasticTorch(nproc_per_node=2))
-        bundle = cluster.upload(code_directory)
-        script = code_directory / "bare.py"
-        script.write_text(
-            f"import {task.task_function.__module__} as m\nprint(m.ten_millisecond_steps.task_function())"
-        )
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        for _ in range(runs):
-            output = subprocess.check_output(
-                [*torchrun, "--nproc-per-node=2", "--local-ranks-filter=0", "--tee=1", script],
-                env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-                text=True,
-            )
-            watched = cluster.launch(task, bundle).run.wait().outputs.literals["o0"].scalar.primitive.float_value
-            ratios.append(watched / float(output.split()[-1].rpartition(":")[2]))
-    print(f"Step time over torchrun's: median {statistics.median(ratios):.3f}, of {[round(r, 3) for r in ratios]}")
-
-
-def coordinator_costs() -> None:
-    """Rank 7,999 idles, and the others wait for it. Counts decoding too, and leaves out plain heartbeats."""
-    from flytekitplugins.multigpu import wire
-    from flytekitplugins.multigpu.gang.hangs import HangWatch, reports
-    from flytekitplugins.multigpu.gang.messages import Seat
-    from flytekitplugins.multigpu.settings.platform import resolve
-
-    seats = tuple(Seat(index, f"worker-{index}", "", 8 * index, 8) for index in range(1000))
-    watch = HangWatch(resolve(ElasticTorch().request(), {}), 0, seats, 0.0, float("inf"))
-    wait = reports.Wait("collective", "a NCCL operation", number=100, spins="gpu")
-
-    def states(seat, still):
-        return tuple(reports.RankState(r, still, still, waits=(wait,) * (r < 7999)) for r in seat.ranks)
-
-    began = time.process_time()
-    for now in range(40):
-        watch.tick(now)
-    print(f"Watching 8,000 ranks that train: {(time.process_time() - began) / 40:.1%} of a core")
-    pulses = [wire.encode(reports.Pulse(states=states(seat, 10.0))) for seat in seats]
-    began = time.process_time()
-    for now in range(40, 80):
-        for index in range(now % 5, len(seats), 5):
-            watch.handle(now, index, wire.decode(pulses[index]))
-        watch.tick(now)
-    print(f"Watching 8,000 ranks that wait: {(time.process_time() - began) / 40:.1%} of a core")
-    answers = [
-        wire.encode(reports.Testimony(0, 1, states(seat, 400.0), (reports.Stack(tuple(seat.ranks), "frame\n" * 300),)))
-        for seat in seats
-    ]
-    began = time.process_time()
-    watch.tick(480)
-    for index, answer in enumerate(answers):
-        watch.handle(480, index, wire.decode(answer))
-    print(f"Their diagnosis: {time.process_time() - began:.2f} s, and {len(watch.failure.text())} characters")
 
 
 if __name__ == "__main__":

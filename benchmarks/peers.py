@@ -19,6 +19,7 @@ import psutil
 from contenders import OPTIONAL_PEERS, Run
 
 CRASH_INTERVAL = 30
+SLICE, SLICES = 0.5, 30
 FIGURES = {}
 
 
@@ -91,14 +92,40 @@ def restart(runs):
         report(f"Restart, {pods} x {4 // pods} ranks", "s", in_turns(runs, names, measure), targets)
 
 
+def step_times(names, batch):
+    """Both jobs live at once and are thawed in turns, since a machine's speed drifts by more than the 1% sought."""
+
+    def signal_all(processes, number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def count(run):
+        return int.from_bytes((run.directory / "steps-0").read_bytes(), "little")
+
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for name in names:
+            run = stack.enter_context(Run(name, "steps", ranks=2, BENCH_BATCH=batch))
+            run.wait_for("warm", 2)
+            signal_all(processes := run.processes(), signal.SIGSTOP)
+            jobs.append((run, processes, count(run), []))
+        for _ in range(SLICES):
+            for _, processes, _, seconds in jobs:
+                signal_all(processes, signal.SIGCONT)
+                began = time.monotonic()
+                time.sleep(SLICE)
+                seconds.append(time.monotonic() - began)
+                signal_all(reversed(processes), signal.SIGSTOP)
+        return [1000 * sum(seconds) / (count(run) - before) for run, _, before, seconds in jobs]
+
+
 def steps(runs):
     for ours, bare, batch in (("ElasticTorch", "torchrun", "1024"), ("SafeHorovod", "horovodrun", "512")):
-
-        def measure(name, batch=batch):
-            with Run(name, "steps", ranks=2, BENCH_BATCH=batch) as run:
-                return run.wait_for("steps", 1)["seconds"] * 1000
-
-        report(f"Step time, against {bare}", "ms", in_turns(runs, [ours, bare], measure), {ours: (bare, 1.01)})
+        pairs = [step_times([ours, bare], batch) for _ in range(runs)]
+        report(f"Step time, against {bare}", "ms", dict(zip([ours, bare], zip(*pairs, strict=True), strict=True)), {})
+        ratios = [watched / unwatched for watched, unwatched in pairs]
+        report(f"Step time over that of {bare}, pair by pair; target 1.01", "x", {ours: ratios}, {})
 
 
 def goodput(runs):

@@ -1,5 +1,6 @@
 """What the ranks of every contender run. BENCH_SCENARIO says what to do, and events go to BENCH_DIRECTORY."""
 
+import itertools
 import json
 import os
 import signal
@@ -9,7 +10,6 @@ from pathlib import Path
 import torch
 
 ON_HOROVOD = "HOROVOD_RANK" in os.environ
-TIMED_STEPS = 400
 
 
 def shared(name):
@@ -37,7 +37,7 @@ def join():
     return torch.distributed.get_rank(), all_reduce
 
 
-def time_steps(rank):
+def count_steps(rank):
     model = torch.nn.Sequential(*(torch.nn.Linear(192, 192) for _ in range(3)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     if ON_HOROVOD:
@@ -47,14 +47,14 @@ def time_steps(rank):
     else:
         model = torch.nn.parallel.DistributedDataParallel(model)
     batch = torch.randn(int(os.environ["BENCH_BATCH"]), 192)
-    for step in range(50 + TIMED_STEPS):
+    counter = os.open(shared(f"steps-{rank}"), os.O_WRONLY | os.O_CREAT)
+    for step in itertools.count():
+        os.pwrite(counter, step.to_bytes(8, "little"), 0)
         if step == 50:
-            began = time.monotonic()
+            note("warm")
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
-    if rank == 0:
-        note("steps", seconds=(time.monotonic() - began) / TIMED_STEPS)
 
 
 def work():
@@ -72,7 +72,7 @@ def work():
             os.kill(os.getpid(), signal.SIGKILL)
         all_reduce()
     if scenario == "steps":
-        time_steps(rank)
+        count_steps(rank)
     while scenario == "train" and not all_reduce(shared("stop").exists()):
         time.sleep(0.05)  # A GPU would be doing the work.
         if rank == 0:
