@@ -41,6 +41,7 @@ class Follower:
         self._record_found = asyncio.Event()
         self._record_changed = self._began
         self._obstacle = "it has not started"
+        self._next_notice = self._began + _FIRST_NOTICE
 
     async def run(self) -> None:
         self._pod.background(self._beat())
@@ -63,11 +64,13 @@ class Follower:
                 return
             if not self._host.leaving:
                 log.warning("Lost the connection to the lead. Stopping this pod's ranks, and trying to join again.")
+            self._obstacle = "the connection to it was lost"
             await self._host.stop("failed")
 
     async def _follow(self, link: Link) -> bool:
         """True if the lead ended this pod's part, False if the connection was lost."""
         self._link, self._last_heard, self._pod.to_coordinator = link, time.monotonic(), link.send
+        self._obstacle = "it does not answer"
         self._host.introduce()
         try:
             async for message in link:
@@ -97,6 +100,7 @@ class Follower:
             # Time in which this agent was not running is not the lead's silence.
             self._last_heard = min(now, self._last_heard + max(0.0, now - before - 2 * interval))
             self._host.beat()
+            self._give_notice(now)
             if self._link and now - self._last_heard > self._limits.node_lost:
                 self._link.abort()
             elif self._link is None and self._host.leaving:
@@ -104,26 +108,34 @@ class Follower:
                 ending.exit_without_verdict(self._pod, "it got SIGTERM")
                 return
 
+    def _in_contact(self, now: float) -> bool:
+        return self._link is not None and now - self._last_heard < self._limits.node_lost / 3
+
+    def _give_notice(self, now: float) -> None:
+        """Apart from the ledger's watch, which stalls when the pod is cut off from the blob store too."""
+        if self._in_contact(now):
+            self._next_notice = now + _FIRST_NOTICE
+        elif now >= self._next_notice:
+            self._next_notice = now + _NOTICE_INTERVAL
+            log.info(f"Waiting for the lead, pod {self._lead_name}: {self._obstacle}.")
+
     async def _watch_ledger(self) -> None:
         """Whenever the lead is not heard, the blob store tells whether it lives, and whether the job has ended."""
-        last_contact, next_notice = self._began, self._began + _FIRST_NOTICE
+        last_contact = self._began
         while True:
             now = time.monotonic()
-            if self._link and now - self._last_heard < self._limits.node_lost / 3:
+            if self._in_contact(now):
                 last_contact = self._record_changed = now
-                next_notice = now + _FIRST_NOTICE
                 await asyncio.sleep(self._pod.settings.beat_interval)
                 continue
             if verdict := await self._read_ledger():
+                self._next_notice = math.inf
                 verdict = await self._pod.ledger.settle(verdict)
                 stopping = self._host.stop("failed" if verdict.failure else "finished")
                 await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
                 await self._pod.witness.sign_off(verdict)
                 ending.exit_with(self._pod, verdict)
                 return
-            if now >= next_notice:
-                next_notice = now + _NOTICE_INTERVAL
-                log.info(f"Waiting for the lead, pod {self._lead_name}: {self._obstacle}.")
             await asyncio.sleep(min(0.03 + (now - last_contact) / 20, self._pod.settings.beat_interval))
 
     async def _read_ledger(self) -> m.Verdict | None:
