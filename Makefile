@@ -8,13 +8,16 @@ export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-platform lint bench bytecode
+.PHONY: demo test test-all test-platform lint bench bytecode
 
 demo: .venv/.horovod bytecode
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="--exhaustive $(ARGS)"
 
 # Against a real kube-apiserver and MinIO on loopback, and through the images' install steps.
 test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode

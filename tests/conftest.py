@@ -10,6 +10,20 @@ from flytekitplugins.multigpu import ElasticTorch, SafeHorovod  # noqa: E402
 from harness import Jobs  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="Also run the cases that are marked `exhaustive`.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def left_out(item):
+        mark = item.get_closest_marker("exhaustive")
+        return mark and not any(item.name.endswith(f"[{case}]") for case in mark.kwargs.get("except_for", ()))
+
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=list(filter(left_out, items)))
+        items[:] = [item for item in items if not left_out(item)]
+
+
 @pytest.fixture
 def jobs(tmp_path):
     jobs = Jobs(tmp_path)

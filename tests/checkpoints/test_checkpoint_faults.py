@@ -78,6 +78,7 @@ def seeded_training(disturbed: bool) -> str:
     return json.dumps([parameter.tolist() for parameter in model.parameters()])
 
 
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_five_faults_end_with_the_weights_of_an_undisturbed_run(jobs, config):
     undisturbed = jobs.start(seeded_training, config(nproc_per_node=2), {"disturbed": False}).result()
     timeouts = Timeouts(hang=4, collective=120, node_lost=10)
@@ -141,6 +142,7 @@ def test_both_apis_pass_attempts_that_saved_nothing(jobs):
 
 
 @pytest.mark.parametrize("api", ["checkpoints", "flyte"])
+@pytest.mark.exhaustive(except_for=["checkpoints"])
 def test_a_failure_that_repeats_after_progress_is_restarted(jobs, api):
     def crash_thrice(api: str) -> int:
         flyte, state = flytekit.current_context().checkpoint, checkpoints.scratch_dir() / "state"

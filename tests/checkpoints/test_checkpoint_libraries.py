@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import pytest
 import torch
 
 from flytekitplugins.multigpu import ElasticTorch, checkpoints
@@ -24,6 +25,7 @@ def note_start(step):
             print(step, file=file)
 
 
+@pytest.mark.exhaustive
 def test_lightning(jobs):
     def fit() -> str:
         import lightning

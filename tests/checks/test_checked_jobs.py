@@ -77,6 +77,7 @@ def test_one_fails_and_one_is_slow_and_all_hear_the_same_verdict(jobs):
     assert not (jobs.shared / "a rank ran").exists()
 
 
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_the_lead_fails_and_a_spare_steps_in(jobs, config):
     checked = config(nnodes=2, spares=1, health_checks=[dataset_is_mounted])
     job = jobs.start(which_pods, checked, plans={"worker-0": BROKEN})

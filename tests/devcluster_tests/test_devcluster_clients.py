@@ -79,6 +79,7 @@ def test_run_fetch_logs_and_status_on_s3(tmp_path):
     assert "not running" in session.run(COMMAND, "status", status=1)
 
 
+@pytest.mark.exhaustive
 def test_a_workflow_with_everything(session, remote):
     """A sub-workflow, a checkpointed retry, a dynamic task, a map task, an offloaded literal and a node override."""
     run = ["run", "--remote", "--name", "everything", "stock_flows.py", "everything"]

@@ -65,6 +65,16 @@ def start(jobs, config, how, culprit, **options):
 
 @pytest.mark.parametrize("pods", [1, 2])
 @pytest.mark.parametrize("how", ["sleep", "lock", "skip", "loader", "sigstop", "gil"])
+@pytest.mark.exhaustive(
+    except_for=[
+        "horovod-sleep-1",
+        "torch-lock-2",
+        "horovod-skip-2",
+        "torch-loader-1",
+        "horovod-sigstop-2",
+        "torch-gil-1",
+    ]
+)
 def test_the_error_names_the_culprit(jobs, config, how, pods):
     job = start(jobs, config, how, 1, nnodes=pods, nproc_per_node=3 if pods == 1 else 1)
     error = job.error()
@@ -83,6 +93,7 @@ def test_the_error_names_the_culprit(jobs, config, how, pods):
     job.assert_nothing_left()
 
 
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_a_busy_loop_ends_at_collective_and_is_not_restarted(jobs, config):
     job = start(jobs, config, "busy", 0, nproc_per_node=2, timeouts=Timeouts(hang=3, collective=9), max_restarts=3)
     error = job.error()
@@ -164,6 +175,7 @@ def test_horovods_mismatch_and_its_endless_reset_loop(jobs):
     assert re.search("Mismatched collectives: rank 0 .* 'loss-0' .*; rank 1 .* 'loss-1'", job.logs())
 
 
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_a_rank_that_never_joins(jobs, config):
     def late():
         if own_rank() == 1:

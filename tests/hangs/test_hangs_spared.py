@@ -53,6 +53,7 @@ def slow_phases(phases: str, seconds: float):
 
 
 @pytest.mark.parametrize("phases", ["computing writing section", "loading children"])
+@pytest.mark.exhaustive(except_for=["horovod-computing writing section", "torch-loading children"])
 def test_slow_phases_survive_and_a_hang_after_them_does_not(jobs, config, phases):
     pods = 2 if "loading" in phases else 1
     options = config(nnodes=pods, nproc_per_node=2 // pods, max_restarts=0, timeouts=Timeouts(hang=HANG))
@@ -91,6 +92,7 @@ class SlowToStore(FlyteFile):
         return super().__getattribute__(name)
 
 
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_rank_0_writes_and_uploads_long_after_the_others_have_left(jobs, config):
     def finish_late(seconds: float) -> FlyteFile:
         gang = Gang()
@@ -161,6 +163,7 @@ def test_a_frozen_agent_is_no_evidence_and_a_warning_wakes_nobody(jobs):
 
 
 @pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
+@pytest.mark.exhaustive(except_for=["forkserver"])
 def test_limits_reach_every_group_and_the_users_own_stay(jobs, start_method):
     def limits() -> str:
         import torch

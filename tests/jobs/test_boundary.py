@@ -61,6 +61,7 @@ def observe() -> str:
 
 
 @pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
+@pytest.mark.exhaustive(except_for=["horovod-forkserver", "torch-spawn"])
 def test_what_every_rank_sees(jobs, config, start_method):
     jobs.cluster_options["secrets"] = {("vault", "token"): SECRET}
     job = jobs.start(

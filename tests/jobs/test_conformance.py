@@ -81,6 +81,7 @@ def seeded_training(label: str) -> None:
 
 
 @pytest.mark.parametrize(("nnodes", "nproc_per_node", "start_method"), [(1, 4, "spawn"), (2, 2, "forkserver")])
+@pytest.mark.exhaustive(except_for=["2-2-forkserver"])
 def test_the_environment_and_the_weights_are_torchruns(jobs, nnodes, nproc_per_node, start_method):
     outer = run_stock(jobs, seeded_training, torchrun(nnodes, nproc_per_node))
     jobs.start(seeded_training, ElasticTorch(nnodes, nproc_per_node, start_method), {"label": "ours"}).result()

@@ -71,6 +71,7 @@ def test_a_task_that_cannot_reach_its_ranks_says_why():
         train()
 
 
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_two_tasks_at_once_do_not_meet(tmp_path, config):
     @flytekit.task(task_config=config(nnodes=2))
     def train(x: int) -> int:

@@ -32,6 +32,7 @@ def finish_after(job, jobs, starts):
     return job.result()
 
 
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_a_crash_restarts_on_the_same_hosts_with_no_old_process_left(jobs, config):
     def train() -> float:
         run, gang = count_run(), Gang()
@@ -66,6 +67,7 @@ def test_a_killed_pod_and_then_an_evicted_one_are_replaced(jobs):
 
 
 @needs_root
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_a_spare_steps_in_for_a_silent_node_which_then_comes_back_harmlessly(jobs, config):
     jobs.cluster_options["storage"] = "s3" if config is SafeHorovod else "local"
     job = jobs.start(train_until_done, config(nnodes=2, spares=1, timeouts=QUICK))

@@ -34,6 +34,7 @@ def test_pods_in_reverse_order_with_the_lead_long_after_the_others(jobs):
 
 
 @needs_root
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_no_dns_unlike_interfaces_a_decoy_bridge_and_a_taken_port(jobs, config):
     def hostile(interface, hold=False):
         return PodPlan(interface=interface, decoy_bridge=True, dns=False, own_name_is_loopback=True, hold=hold)

@@ -22,6 +22,7 @@ def assert_headline(error, *parts):
     assert [part for part in parts if part not in headline] == []
 
 
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_a_raising_rank_ends_the_job_whatever_the_others_do(jobs, config):
     def train() -> float:
         gang = Gang()

@@ -88,6 +88,7 @@ def test_a_hang_is_cured_in_place(drill):
 
 
 @pytest.mark.parametrize("fault", ["preempt", "bad-node"])
+@pytest.mark.exhaustive(except_for=["bad-node"])
 def test_the_only_pod_is_followed_by_a_new_attempt(drill, fault):
     status, output = drill(f"careful --fault {fault} -i steps=20 --to-end")
     assert status == 0 and "in a new attempt" in output and "with success" in output
