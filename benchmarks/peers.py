@@ -19,7 +19,7 @@ import psutil
 from contenders import OPTIONAL_PEERS, Run
 
 CRASH_INTERVAL = 30
-SLICE, SLICES = 0.5, 30
+SLICE, SLICES = 0.5, 15
 FIGURES = {}
 
 
@@ -120,9 +120,15 @@ def step_times(names, batch):
         return [1000 * sum(seconds) / (count(run) - before) for run, _, before, seconds in jobs]
 
 
+def in_both_orders(names, batch):
+    """The job that starts first can be 5% slower, even when both are the same."""
+    forth, back = step_times(names, batch), step_times(names[::-1], batch)[::-1]
+    return [statistics.geometric_mean(times) for times in zip(forth, back, strict=True)]
+
+
 def steps(runs):
     for ours, bare, batch in (("ElasticTorch", "torchrun", "1024"), ("SafeHorovod", "horovodrun", "512")):
-        pairs = [step_times([ours, bare], batch) for _ in range(runs)]
+        pairs = [in_both_orders([ours, bare], batch) for _ in range(runs)]
         report(f"Step time, against {bare}", "ms", dict(zip([ours, bare], zip(*pairs, strict=True), strict=True)), {})
         ratios = [watched / unwatched for watched, unwatched in pairs]
         report(f"Step time over that of {bare}, pair by pair; target 1.01", "x", {ours: ratios}, {})
