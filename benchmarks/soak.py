@@ -5,7 +5,9 @@ python benchmarks/soak.py [--first-seed 0] [--jobs 10] [--faults 10]
 
 # ruff: noqa: E402
 import collections
+import contextlib
 import ctypes
+import io
 import json
 import os
 import random
@@ -143,11 +145,12 @@ def main(first_seed, count, faults):
         with tempfile.TemporaryDirectory() as directory:
             jobs = Jobs(Path(directory))
             try:
-                soak(jobs, seed, faults, injected)
+                with contextlib.redirect_stdout(io.StringIO()) as logs:
+                    soak(jobs, seed, faults, injected)
                 click.echo(f"Job {seed}: right", err=True)
             except (AssertionError, TimeoutError) as error:
                 wrong += 1
-                click.echo(f"Job {seed}: WRONG: {error}", err=True)
+                click.echo(f"Job {seed}: WRONG: {error}\n{logs.getvalue()}", err=True)
             finally:
                 jobs.close()
     click.echo(f"{injected.total()} faults, {wrong} of {count} jobs wrong: {dict(injected)}", err=True)

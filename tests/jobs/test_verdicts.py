@@ -74,8 +74,10 @@ def test_bystanders_that_fail_first_and_by_their_own_clock_are_not_blamed(jobs, 
             raise OSError("wrapped by the user") from error
 
     jobs.cluster_options.update(cluster_options)
-    error = jobs.start(train, config(nnodes=2, nproc_per_node=2)).error()
-    assert_headline(error, "rank 3 on pod", "KeyError: 'the real cause'")
+    job = jobs.start(train, config(nnodes=2, nproc_per_node=2))
+    assert_headline(job.error(), "rank 3 on pod", "KeyError: 'the real cause'")
+    bystanders = [line for line in job.logs().splitlines() if "wrapped by the user" in line]
+    assert bystanders and all("] Lost contact with another rank: " in line for line in bystanders)
 
 
 def end(how: str) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import sys
 from pathlib import Path
 
 from ..child import Channel
@@ -30,7 +31,15 @@ def main(channel: Channel) -> None:
         channel.send(RankFinished(assignment.round, assignment.rank, execution.outputs))
     else:
         _leave_exception_for_caller(assignment, execution.error)
-        channel.send(RoundFailed(assignment.round, _failure(assignment, execution)))
+        failure = _failure(assignment, execution)
+        if errors.is_bystanders(execution.error):
+            _print_briefly(failure)
+        channel.send(RoundFailed(assignment.round, failure))
+
+
+def _print_briefly(failure: Failure) -> None:
+    with contextlib.suppress(OSError, ValueError):  # The user's code may have closed the stream.
+        print(f"Lost contact with another rank: {failure.summary[:500]}", file=sys.stderr, flush=True)
 
 
 def _failure(assignment: RankAssignment, execution: Execution) -> Failure:

@@ -47,6 +47,13 @@ def is_communication_error(error: BaseException) -> bool:
     return False
 
 
+def is_bystanders(error: BaseException | None) -> bool:
+    """A communication error that does not come from this rank's own GPU."""
+    if error is None or not is_communication_error(error):
+        return False
+    return not _OWN_GPU_WORDS.search("".join(traceback.format_exception(error)))
+
+
 def location_of(error: BaseException) -> str:
     stack = [
         frames.Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
@@ -73,13 +80,13 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
         )
     first_line = _text_of(error).partition("\n")[0]
     failure = replace(failure, summary=f"{who} raised {type(error).__name__}" + (first_line and f": {first_line}"))
-    if is_communication_error(error) and _OWN_GPU_WORDS.search(trace):
+    if is_bystanders(error):
+        remedy = "no rank failed for a reason of its own, so check the network between the pods."
+        return replace(failure, remedy=remedy, restartable=True, role="bystander")
+    if is_communication_error(error):
         return replace(
             failure, remedy="NCCL failed on this rank's own GPU. Run with NCCL_DEBUG=INFO.", restartable=True
         )
-    if is_communication_error(error):
-        remedy = "no rank failed for a reason of its own, so check the network between the pods."
-        return replace(failure, remedy=remedy, restartable=True, role="bystander")
     if failure.origin == "system":
         return replace(failure, remedy="flytekit failed outside the task's function. See the trace below.")
     if failure.recoverable:

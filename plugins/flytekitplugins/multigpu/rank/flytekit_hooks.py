@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import sys
 import traceback
@@ -23,6 +24,7 @@ from flytekit.models.literals import LiteralMap
 from .. import blobs
 from ..failure import Failure
 from ..gang.messages import HeldOutputs
+from .errors import is_bystanders
 from .inputs import SharedInputs
 from .messages import RankAssignment
 
@@ -52,6 +54,7 @@ class FlytekitRun:
         self._hook_dispatch()
         self._hook_uploads()
         self._hook_tracebacks()
+        logging.getLogger("flytekit").addFilter(self._is_worth_logging)
         if self._assignment.shares_pod:
             self._hook_downloads()
         name, *arguments = sys.argv = list(self._assignment.command)
@@ -118,6 +121,10 @@ class FlytekitRun:
             return format_traceback(error)
 
         entrypoint.get_traceback_str = remember
+
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """Every other rank's trace, presented as the user's error, would bury the cause."""
+        return record.funcName != "_dispatch_execute" or not is_bystanders(self._execution.error)
 
     def _hook_uploads(self) -> None:
         put_data = FileAccessProvider.put_data
