@@ -147,9 +147,9 @@ def goodput(runs):
                 time.sleep(max(0.0, began + crash * CRASH_INTERVAL + 2 - time.monotonic()))
                 os.kill(chance.choice(run.events("reduced")[-4:])["pid"], signal.SIGKILL)
             time.sleep(max(0.0, began + runs * CRASH_INTERVAL - time.monotonic()))
-            times = [event["time"] for event in run.events("step")]
-            step = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
-            return 100 * len(times) * step / (time.monotonic() - began)
+            pairs = itertools.pairwise(run.events("step"))
+            useful = sum(later["time"] - earlier["time"] for earlier, later in pairs if later["pid"] == earlier["pid"])
+            return 100 * useful / (time.monotonic() - began)
 
     samples = in_turns(1, names, measure)
     report(f"Useful time, {runs} crashes {CRASH_INTERVAL} s apart", "%", samples, {})
