@@ -52,6 +52,21 @@ def test_a_crash_restarts_on_the_same_hosts_with_no_old_process_left(jobs, confi
     job.assert_nothing_left()
 
 
+def test_kills_of_one_rank_are_no_repeat_while_it_trains_in_between(jobs):
+    """Many rounds, because the agent may learn of a death from the rank's pipes or from its exit status first."""
+
+    def train() -> int:
+        run, gang = count_run(), Gang()
+        for _ in range(110):
+            gang.sum()
+        if gang.rank == 1 and run < 25:
+            os.kill(os.getpid(), signal.SIGKILL)
+        gang.sum()
+        return run
+
+    assert jobs.start(train, ElasticTorch(nproc_per_node=2, max_restarts=25)).result() == 25
+
+
 def test_a_killed_pod_and_then_an_evicted_one_are_replaced(jobs):
     job = jobs.start(train_until_done, ElasticTorch(nnodes=2))
     job.wait_for_log("] training", count=2)

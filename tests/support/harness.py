@@ -5,6 +5,7 @@ name from around it: give it values as inputs.
 """
 
 import ast
+import functools
 import importlib
 import inspect
 import os
@@ -46,6 +47,7 @@ def serialize(entity, bundle_uri=None, destination="."):
     return get_serializable(OrderedDict(), settings(bundle_uri, destination), entity).template.to_flyte_idl()
 
 
+@functools.cache
 def _imports_of(function):
     statements = ast.parse(Path(function.__code__.co_filename).read_text()).body
     imports = [ast.unparse(node) for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]

@@ -104,21 +104,21 @@ class RankGroup:
         await listening
         worker.link.close()
         if not rank.reported and not self._stopping:
-            crash = self._crash(rank, status)
-            self._report(rank, RoundFailed(self._start.round, crash.with_last_words(await worker.last_words(0.02))))
+            crash = self._crash(rank, status).with_last_words(await worker.last_words(0.02))
+            self._hear(rank, RoundFailed(self._start.round, crash))
         elif status != 0 and not self._stopping:
             log.warning(f"rank {rank.number} {_how_it_ended(status)} in its exit handlers, after its result.")
 
     async def _listen(self, rank: Rank, worker: Worker) -> None:
         async for message in worker.link:
-            self._on_message(rank, message)
-            if isinstance(message, RankFinished | RoundFailed):
-                self._report(rank, message)
+            self._hear(rank, message)
 
-    def _report(self, rank: Rank, outcome: Message) -> None:
-        if not rank.reported and not self._stopping:
+    def _hear(self, rank: Rank, message: Message) -> None:
+        """Services hear first, so that how far a rank got reaches the lead ahead of its outcome."""
+        self._on_message(rank, message)
+        if isinstance(message, RankFinished | RoundFailed) and not rank.reported and not self._stopping:
             rank.reported = True
-            self._pod.send(outcome)
+            self._pod.send(message)
 
     def _crash(self, rank: Rank, status: int) -> Failure:
         name = self._pod.identity.name

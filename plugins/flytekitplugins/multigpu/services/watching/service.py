@@ -81,7 +81,6 @@ class Watching(Service):
             tracker.heard(self._now(), message)
         elif isinstance(message, ReporterStarted):
             tracker.reporter_started(message.thread)
-            self.pod.background(self._report_crash(tracker))
         elif isinstance(message, GroupJoined):
             tracker.group_joined(self._now(), message)
         elif isinstance(message, WatchNotice) and message.text not in self._said:
@@ -138,13 +137,6 @@ class Watching(Service):
         # Counts are needed only to blame a rank, and a mesh has many groups.
         states = tuple(replace(state, entered={}) for state in self._states())
         self.pod.send(Pulse(self.pod.step, *memory.usage(), self._round, states))
-
-    async def _report_crash(self, tracker: Tracker) -> None:
-        """Tells how far the rank got, ahead of the news that it has crashed."""
-        if tracker.rank.worker:
-            await tracker.rank.worker.process.wait()
-            if not tracker.rank.reported and tracker in self._trackers.values():
-                self._pulse()
 
     def _children(self) -> dict[int, list[int]]:
         return self._families.scan({t.pid: number for number, t in self._trackers.items() if t.pid})
