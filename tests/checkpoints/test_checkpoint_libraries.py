@@ -74,6 +74,7 @@ def test_lightning(jobs):
     assert "checkpoint of step 6 is complete" in job.logs()
 
 
+@pytest.mark.exhaustive
 def test_trainer(jobs):
     def finetune() -> str:
         import transformers

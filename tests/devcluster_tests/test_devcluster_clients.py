@@ -65,6 +65,7 @@ def finish(remote, execution):
     return remote.wait(execution, timeout=200, poll_interval=0.2)
 
 
+@pytest.mark.exhaustive
 def test_run_fetch_logs_and_status_on_s3(tmp_path):
     session = Session(tmp_path)
     (session.directory / "quiet.txt").write_text("hello")

@@ -47,6 +47,7 @@ def test_lightning_is_launched_once_and_learns(run_example):
     job.assert_nothing_left()
 
 
+@pytest.mark.exhaustive
 def test_lightning_with_the_wrong_node_count_fails_once(jobs):
     from flytekitplugins.multigpu import ElasticTorch
 

@@ -175,7 +175,7 @@ def test_horovods_mismatch_and_its_endless_reset_loop(jobs):
     assert re.search("Mismatched collectives: rank 0 .* 'loss-0' .*; rank 1 .* 'loss-1'", job.logs())
 
 
-@pytest.mark.exhaustive(except_for=["torch"])
+@pytest.mark.exhaustive
 def test_a_rank_that_never_joins(jobs, config):
     def late():
         if own_rank() == 1:
@@ -201,6 +201,7 @@ def test_the_total_limit_says_where_the_code_was(jobs):
     assert "# the loop" in error.message
 
 
+@pytest.mark.exhaustive
 def test_the_limit_in_the_pod_fires_before_flytes_own(jobs):
     config = ElasticTorch(nproc_per_node=2, max_restarts=0, timeouts=Timeouts(hang=2))
     task, code = jobs.define(hang, config, helpers=[StuckData, chatter], retries=1, timeout=900)

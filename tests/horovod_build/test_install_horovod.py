@@ -50,6 +50,7 @@ def cuda_torch(tmp_path):
     return dataclasses.replace(CPU_TORCH, cuda_version="13.0", **paths)
 
 
+@pytest.mark.exhaustive
 def test_an_installed_horovod_is_proved_once_and_needs_no_tools(tmp_path):
     if not any("+" in found.version for found in importlib.metadata.distributions(name="horovod")):
         pytest.skip("run `flyte-multigpu install-horovod` first")

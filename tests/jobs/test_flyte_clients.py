@@ -53,6 +53,7 @@ def stages(arguments):
 IN_ORDER = ["flyte-multigpu", "pyflyte-fast-execute", "horovodrun", "pyflyte-execute"]
 
 
+@pytest.mark.exhaustive
 def test_register_and_execute_on_s3(run, tmp_path):
     run(DEV_CLUSTER, "up", "--storage", "s3")
     try:

@@ -114,6 +114,7 @@ def test_pyflyte_run(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+@pytest.mark.exhaustive(except_for=["Ctrl-C"])
 def test_stopping_a_script_leaves_nothing(tmp_path, number):
     (tmp_path / "script.py").write_text(SCRIPT)
     with subprocess.Popen(
@@ -131,6 +132,7 @@ def test_stopping_a_script_leaves_nothing(tmp_path, number):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.exhaustive
 def test_a_task_from_a_notebook_cell(tmp_path):
     cells = [
         "from flytekit import task\nfrom flytekitplugins.multigpu import ElasticTorch\nimport os\nFACTOR = 7",

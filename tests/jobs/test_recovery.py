@@ -113,6 +113,7 @@ def test_the_world_shrinks_within_its_range_and_grows_at_the_next_restart(jobs):
 
 
 @pytest.mark.parametrize("lost", ["worker-0", "worker-1"])
+@pytest.mark.exhaustive(except_for=["worker-0"])
 def test_a_silent_node_with_no_stand_in_ends_the_attempt(jobs, lost):
     job = jobs.start(train_until_done, ElasticTorch(nnodes=2, timeouts=QUICK))
     job.wait_for_log("] training", count=2)
@@ -161,6 +162,7 @@ def save_on_sigterm() -> int:
 
 
 @pytest.mark.parametrize("pod", ["worker-0", "worker-1"])
+@pytest.mark.exhaustive(except_for=["worker-1"])
 def test_sigterm_to_one_pod_lets_all_ranks_save_and_is_no_success(jobs, pod):
     config = ElasticTorch(nnodes=2, nproc_per_node=2, max_restarts=0, timeouts=Timeouts(shutdown=10))
     job = jobs.start(save_on_sigterm, config)

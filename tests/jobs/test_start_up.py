@@ -84,6 +84,7 @@ def test_a_range_starts_without_a_pod_that_misses_the_last_call(jobs):
     assert jobs.start(pod_of_each_rank, config, plans={"worker-1": HELD}).result() == "0"
 
 
+@pytest.mark.exhaustive
 def test_one_rank_takes_longer_than_gloos_own_limit_to_load_its_model(jobs):
     def train() -> float:
         time.sleep(33 if own_rank() == 1 else 0)
@@ -134,6 +135,7 @@ def test_a_bad_archive_is_not_retried(jobs):
 
 
 @pytest.mark.parametrize("module", ["helpers", "tqdm"], ids=["forked", "a name that the fork server has loaded"])
+@pytest.mark.exhaustive(except_for=["forked"])
 def test_the_bundles_modules_win_over_older_copies(jobs, module):
     def versions(module: str) -> str:
         return Gang().gather_json(__import__(module).VERSION)
