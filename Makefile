@@ -16,8 +16,8 @@ demo: .venv/.horovod bytecode
 test: .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
-test-all:
-	$(MAKE) test ARGS="--exhaustive $(ARGS)"
+test-all: override ARGS += --exhaustive
+test-all: test
 
 # Against a real kube-apiserver and MinIO on loopback, and through the images' install steps.
 test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
