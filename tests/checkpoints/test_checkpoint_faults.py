@@ -103,7 +103,7 @@ def test_both_apis_pass_attempts_that_saved_nothing(jobs):
     """flyteorg/flyte#2894. Attempt 1 dies before any rank runs, and attempt 2 in the middle of its saves."""
 
     def relay() -> str:
-        from flytekitplugins.multigpu import blobs
+        from flytekitplugins.multigpu.storage import blobs
 
         flyte, run = flytekit.current_context().checkpoint, count_run()
         resume = checkpoints.latest()

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from flytekitplugins.multigpu import blobs
 from flytekitplugins.multigpu.checkpoints import files
 from flytekitplugins.multigpu.checkpoints.attempts import Attempt, grace_note, grace_uri
 from flytekitplugins.multigpu.checkpoints.format import Name, root_of
 from flytekitplugins.multigpu.checkpoints.keeper import Keeper, Unavailable, persistently
 from flytekitplugins.multigpu.checkpoints.series import Series
 from flytekitplugins.multigpu.checkpoints.uploads import Uploads
+from flytekitplugins.multigpu.storage import blobs
 
 OPERATIONS = ("read", "write", "names", "sizes", "upload", "download", "remove", "remove_all")
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .. import blobs
+from ..storage import blobs
 from .format import VERSION, root_of
 
 _SIGNPOST = f"_multigpu-checkpoints-v{VERSION}"

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from .. import blobs
+from ..storage import blobs
 from .format import Damaged, File
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from .. import blobs
 from ..failure import name_some
+from ..storage import blobs
 from . import files
 from .format import Damaged, File, Listing, Name, union
 from .series import KEPT, Series, log

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .. import blobs
+from ..storage import blobs
 from .attempts import Attempt
 from .format import Damaged, Listing, Name, overlay, root_of
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .. import blobs
 from ..gang.health import Finding
+from ..storage import blobs
 from .base import Context, describe, failed, passed, skipped
 
 _REFUSALS = ("PermissionError", "FileNotFoundError", "NotADirectoryError", "FileExistsError", "NoCredentialsError")

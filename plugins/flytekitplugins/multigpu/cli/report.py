@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import click
 
-from .. import blobs
 from ..report import deck, lines, model, terminal
 from ..report.schema import schema
+from ..storage import blobs
 
 _FORMATS: dict[str, Callable[[model.Report], bytes]] = {
     "text": lambda report: f"{terminal.text(report)}\n".encode(),

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .. import blobs, wire
+from .. import wire
 from ..gang.messages import Verdict
+from ..storage import blobs
 from .logs import log
 from .storage import Storage, StorageError
 

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from .. import blobs, bundle, child, wire
+from .. import bundle, child, wire
 from ..gang.messages import Verdict
 from ..report import publishing
+from ..storage import blobs
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 from flytekit.core.checkpointer import SyncCheckpoint
 
-from .. import blobs
 from ..checkpoints import files
 from ..checkpoints.attempts import Attempt
 from ..checkpoints.format import Listing
@@ -21,6 +20,7 @@ from ..checkpoints.keeper import Unavailable, fetch_pin, persistently
 from ..checkpoints.messages import outage_patience
 from ..checkpoints.series import FlyteSeries
 from ..checkpoints.session import recoverable
+from ..storage import blobs
 from .messages import RankAssignment
 
 T = TypeVar("T")

@@ -21,9 +21,9 @@ from flytekit.exceptions.system import FlyteNonRecoverableSystemException
 from flytekit.exceptions.user import FlyteUserRuntimeException
 from flytekit.models.literals import LiteralMap
 
-from .. import blobs
 from ..failure import Failure
 from ..gang.messages import HeldOutputs
+from ..storage import blobs
 from .errors import is_bystanders
 from .inputs import SharedInputs
 from .messages import RankAssignment

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from .. import blobs, wire
+from .. import wire
+from ..storage import blobs
 from . import accounts, counters, deck, model
 
 Occasion = Literal["running", "ended", "ended-again", "ended-without-lead"]

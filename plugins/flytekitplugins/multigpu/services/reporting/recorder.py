@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
 
-from ... import blobs, wire
+from ... import wire
 from ...failure import shorten
 from ...gang.actions import Action
 from ...gang.health import STATUSES, Finding
@@ -26,6 +26,7 @@ from ...report.model import Check, Event, Report
 from ...report.observer import Observer
 from ...report.publishing import Occasion, Publication
 from ...settings.job import VERDICT_TIME
+from ...storage import blobs
 from .safety import harmless
 from .stream import Stream
 
