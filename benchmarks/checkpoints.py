@@ -16,7 +16,8 @@ import click
 import flytekit
 from flytekit.core.checkpointer import SyncCheckpoint
 
-from flytekitplugins.multigpu import ElasticTorch, blobs, checkpoints
+from flytekitplugins.multigpu import ElasticTorch, checkpoints
+from flytekitplugins.multigpu.storage import blobs
 
 TARGET = 0.1
 

@@ -6,6 +6,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("harness")
 
+from faulty_store import FaultyStore  # noqa: E402
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod  # noqa: E402
 from harness import Jobs  # noqa: E402
 
@@ -29,6 +30,17 @@ def jobs(tmp_path):
     jobs = Jobs(tmp_path)
     yield jobs
     jobs.close()
+
+
+@pytest.fixture
+def faulty_store(jobs, tmp_path):
+    """The blob store of `jobs`."""
+    store = FaultyStore(tmp_path)
+    jobs.cluster_options["storage"] = store.endpoint
+    yield store
+    store.heal()
+    jobs.close()
+    store.close()
 
 
 @pytest.fixture(params=[SafeHorovod, ElasticTorch], ids=["horovod", "torch"])

@@ -29,7 +29,7 @@ from devcluster import Cluster
 from devcluster.waiting import wait_until
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
-_TEST_ONLY_IMPORTS = ("pytest", "harness", "devcluster", "hypothesis")
+_TEST_ONLY_IMPORTS = ("pytest", "harness", "devcluster", "hypothesis", "faulty_store")
 
 
 def settings(bundle_uri=None, destination="."):
@@ -129,8 +129,9 @@ class Jobs:
         return self._cluster
 
     def close(self):
-        if self._cluster:
-            self._cluster.close()
+        cluster, self._cluster = self._cluster, None
+        if cluster:
+            cluster.close()
 
     def define(
         self, function, config, *, helpers=(), preamble="", files=None, decorator="task", returns=None, **task_options

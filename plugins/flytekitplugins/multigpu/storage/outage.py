@@ -1,0 +1,135 @@
+"""Waiting for a blob store that is down."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from ..settings.values import format_duration
+from . import blobs
+from .errors import Refused, StoreError, Unavailable
+
+T = TypeVar("T")
+
+# Ten minutes, and time for the requests and pauses that are under way when the store comes back.
+OUTAGE_TIMEOUT = 720.0
+# A pod's credentials can lag its start by seconds.
+REFUSAL_TIMEOUT = 10.0
+# A store that takes longer over a small request counts as down.
+ANSWER_TIMEOUT = 5.0
+_LONGEST_PAUSE = 5.0
+_NOTICE_INTERVAL = 60.0
+
+log = logging.getLogger("flytekitplugins.multigpu")
+
+
+def pauses(first: float = 0.25, longest: float = _LONGEST_PAUSE) -> Iterator[float]:
+    """Seconds to wait between tries: doubling, and uneven so that pods do not all come back at once."""
+    jitter = random.SystemRandom()  # The shared generator's state belongs to the user's code.
+    while True:
+        yield first * jitter.uniform(0.75, 1.0)
+        first = min(2 * first, longest)
+
+
+class Outage:
+    """One piece of work's wait for the store: how long it has lasted, and what the log has been told."""
+
+    def __init__(self, purpose: str, timeout: float = OUTAGE_TIMEOUT) -> None:
+        """`purpose` completes "Waiting for the blob store, to …"."""
+        self._purpose = purpose
+        self._timeout = timeout
+        self._pauses = pauses()
+        self._began = self._refused_since = math.inf
+        self._next_notice = 0.0
+
+    def progressed(self, *_: object) -> None:
+        """Bytes have moved, so a later failure is a new outage."""
+        self._began = self._refused_since = math.inf
+
+    def pause_after(self, error: StoreError) -> float:
+        """Seconds until the next try. Raises `error` if no try would help, or once the time is up."""
+        now = time.monotonic()
+        self._began = min(self._began, now)
+        self._refused_since = min(self._refused_since, now) if isinstance(error, Refused) else math.inf
+        is_over = now - self._began >= self._timeout or now - self._refused_since >= REFUSAL_TIMEOUT
+        if is_over or not isinstance(error, Refused | Unavailable):
+            raise error
+        self.announce(str(error))
+        return next(self._pauses)
+
+    def announce(self, reason: str) -> None:
+        if (now := time.monotonic()) >= self._next_notice:
+            self._next_notice = now + _NOTICE_INTERVAL
+            log.warning(f"Waiting for the blob store, to {self._purpose}: {reason}")
+
+    def end(self) -> None:
+        if self._next_notice:
+            self._next_notice = 0.0
+            log.info(f"The blob store answers again, and this pod could {self._purpose}.")
+
+
+def ride_out(
+    operation: Callable[[], T],
+    outage: Outage,
+    uri: str,
+    waiting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+) -> T:
+    """Repeats `operation` while it raises a StoreError that may pass, and then raises that error.
+
+    `uri` is any address in the store. `waiting` is entered for as long as the store is known to be down.
+    """
+    with contextlib.ExitStack() as stack, _watching_for_silence(outage, uri, waiting):
+        has_failed = False
+        while True:
+            try:
+                result = operation()
+            except StoreError as error:
+                pause = outage.pause_after(error)
+                if not has_failed:
+                    has_failed = True
+                    stack.enter_context(waiting())
+                time.sleep(pause)
+            else:
+                outage.end()
+                return result
+
+
+@contextlib.contextmanager
+def _watching_for_silence(
+    outage: Outage, uri: str, waiting: Callable[[], AbstractContextManager[object]]
+) -> Iterator[None]:
+    """A library that gets no answer says nothing for minutes. A small request tells that from a long transfer."""
+    ended = threading.Event()
+
+    def ask(answered: threading.Event) -> None:
+        for pause in pauses():
+            try:
+                blobs.read(f"{uri.rstrip('/')}._multigpu-absent")
+            except Unavailable:
+                if not ended.wait(pause):
+                    continue
+            except StoreError:
+                pass
+            return answered.set()
+
+    def watch() -> None:
+        while not ended.wait(ANSWER_TIMEOUT):
+            threading.Thread(target=ask, args=[answered := threading.Event()], daemon=True).start()
+            if not answered.wait(ANSWER_TIMEOUT):
+                with waiting():
+                    while not (ended.is_set() or answered.is_set()):
+                        outage.announce(f"it has not answered within {format_duration(ANSWER_TIMEOUT)}")
+                        ended.wait(0.2)
+
+    threading.Thread(target=watch, name="multigpu-store-watch", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
