@@ -40,6 +40,7 @@ class Coordinator:
         self._next_look = self._wake_at = now
         self._leavers: list[Member] = []
         self._round: Round | None = None
+        self._rounds_opened = 0
         self._code: tuple[str, str | None] | None = None
         self._verdict: m.Verdict | None = None
         self._stored: m.Verdict | None = None
@@ -56,7 +57,7 @@ class Coordinator:
 
     @property
     def _has_begun(self) -> bool:
-        return self._round is not None or self._budget.used > 0
+        return self._rounds_opened > 0
 
     def joined(self, now: float, hello: m.Hello) -> list[Action]:
         """For a pod that `roster.refusal` lets in."""
@@ -247,10 +248,10 @@ class Coordinator:
         failure = self._vetting.explain(failure, survivors)
         self._actions.append(Diagnosed(failure))
         collectives = round.watch.collectives if round.watch else 0
-        if final := self._budget.spend(failure, checkpointed=round.checkpointed, collectives=collectives):
+        if final := self._budget.spend(round.number, failure, checkpointed=round.checkpointed, collectives=collectives):
             self._conclude(now, final)
             return
-        count = f"{self._budget.used} of {self._settings.max_restarts}"
+        count = f"{self._budget.used} of {self._settings.max_restarts}" if failure.charged else "at no charge"
         self._actions.append(Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True))
         self._forming = Forming(self._settings, self.roster, now, after=failure)
         self._next_notice = now + _FIRST_WAITING_NOTICE
@@ -269,7 +270,8 @@ class Coordinator:
         # horovodrun runs on the lead; torch expects its store beside rank 0.
         opener = self.roster.lead if self._settings.job.launcher == "horovod" else chosen[0]
         self._forming = None
-        self._round = round = Round(self._budget.used, {seat.index: seat for seat in seats}, opener.index, now)
+        self._round = round = Round(self._rounds_opened, {seat.index: seat for seat in seats}, opener.index, now)
+        self._rounds_opened += 1
         self._actions += [Log(text, warning=True) for text in diagnoses.version_warnings(chosen)]
         pods = name_some(seat.name for seat in seats)
         self._actions.append(Log(f"Round {round.number}: starting a world of {round.world_size} on {pods}"))
@@ -280,7 +282,7 @@ class Coordinator:
         round.watch = HangWatch(self._settings, round.number, seats, now, self._total_at)
         for position, seat in enumerate(seats):
             own = m.Rendezvous(rendezvous.shared, {str(r): rendezvous.by_rank.get(str(r), {}) for r in seat.ranks})
-            start = m.Start(round.number, seat, position, len(seats), round.world_size, own)
+            start = m.Start(round.number, seat, position, len(seats), round.world_size, own, self._budget.used)
             self._actions.append(Send(seat.index, start))
 
     def _stop_round(self, now: float, manner: m.StopManner) -> None:
@@ -292,7 +294,7 @@ class Coordinator:
         round.stop_deadline = now + self._settings.limits.shutdown + KILL_PATIENCE
         if failure := round.diagnosis():
             self._actions.append(Diagnosed(failure))
-        stop = m.Stop(round.number, manner, failure.rank if failure else None)
+        stop = m.Stop(round.number, manner, failure.rank if failure else None, failure.code if failure else "")
         self._actions += [Send(index, stop) for index in sorted(round.stopping)]
 
     def _dismiss_leavers(self) -> None:

@@ -9,7 +9,7 @@ from ..failure import Failure
 from ..wire import Message
 
 # Raise this when pods of two releases could misunderstand each other. `Hello` itself must stay readable.
-PROTOCOL = 1
+PROTOCOL = 2
 MPI_LAUNCHER_INDEX = -1
 
 
@@ -120,6 +120,8 @@ class Start(Message):
     pods: int
     world_size: int
     rendezvous: Rendezvous
+    restarts: int = 0
+    """How many have counted against `max_restarts`."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,7 @@ class Stop(Message):
     round: int
     manner: StopManner
     failed_rank: int | None = None
+    failure_code: str = ""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ _TRAINED_A_WHILE = 100
 
 @dataclass(frozen=True)
 class _Ending:
+    round: int
     failure: Failure
     collectives: int
 
@@ -25,20 +26,22 @@ class RestartBudget:
     def used(self) -> int:
         return len(self._endings)
 
-    def spend(self, failure: Failure, *, checkpointed: bool, collectives: int) -> Failure | None:
+    def spend(self, round: int, failure: Failure, *, checkpointed: bool, collectives: int) -> Failure | None:
         """None if the job restarts. Otherwise the job's failure, with the reason for giving up."""
         if not failure.restartable:
             return failure
+        if not failure.charged:
+            return None
         if self.used >= self._max_restarts:
             return failure.noting(f"Not restarted in place: max_restarts is {self._max_restarts}.")
         if not checkpointed and self._repeats(failure, collectives):
             return failure.noting("Not restarted again: the same failure came twice, with no progress in between.")
-        self._endings.append(_Ending(failure, collectives))
+        self._endings.append(_Ending(round, failure, collectives))
         return None
 
     def history(self, final: Failure) -> list[str]:
         lines = [
-            f"Round {number} ended with {ending.failure.code}: {ending.failure.summary}"
+            f"Round {ending.round} ended with {ending.failure.code}: {ending.failure.summary}"
             for number, ending in enumerate(self._endings)
             if (number, ending.failure.summary) != (self.used - 1, final.summary)
         ]

@@ -52,7 +52,7 @@ class TorchLauncher(Launcher):
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": start.world_size,
             "TORCHELASTIC_RUN_ID": os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", "none"),
-            "TORCHELASTIC_RESTART_COUNT": start.round,
+            "TORCHELASTIC_RESTART_COUNT": start.restarts,
             "TORCHELASTIC_MAX_RESTARTS": pod.settings.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_ERROR_FILE": error_file,

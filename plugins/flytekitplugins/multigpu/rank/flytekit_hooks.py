@@ -24,8 +24,8 @@ from flytekit.models.literals import LiteralMap
 from ..failure import Failure
 from ..gang.messages import HeldOutputs
 from ..storage import blobs
+from . import inputs
 from .errors import is_bystanders
-from .inputs import SharedInputs
 from .messages import RankAssignment
 
 _RESULT_FILES = ("outputs.pb", "futures.pb")
@@ -46,7 +46,7 @@ class FlytekitRun:
         """`on_return` is called when the task's function has ended, before its outputs are stored."""
         self._assignment = assignment
         self._on_return = on_return
-        self._inputs = SharedInputs(Path(assignment.pod_directory, "inputs"))
+        self._inputs = inputs.install(assignment)
         self._execution = Execution()
         self._dispatched = False
 
@@ -55,8 +55,6 @@ class FlytekitRun:
         self._hook_uploads()
         self._hook_tracebacks()
         logging.getLogger("flytekit").addFilter(self._is_worth_logging)
-        if self._assignment.shares_pod:
-            self._hook_downloads()
         name, *arguments = sys.argv = list(self._assignment.command)
         is_map = os.path.basename(name) == "pyflyte-map-execute"
         command = entrypoint.map_execute_task_cmd if is_map else entrypoint.execute_task_cmd
@@ -87,11 +85,11 @@ class FlytekitRun:
     def _hook_task(self, task: Any) -> None:
         execute, post_execute = task.execute, task.post_execute
 
-        def execute_as_rank(**inputs: Any) -> Any:
+        def execute_as_rank(**values: Any) -> Any:
             del task.execute
-            self._inputs.register(inputs)
+            self._inputs.register(values)
             try:
-                return execute(**inputs)
+                return execute(**values)
             except IgnoreOutputs:
                 self._execution.finished = True
                 raise
@@ -164,22 +162,6 @@ class FlytekitRun:
         except Exception as error:
             self._execution.error = error
             self._execution.error_document = Failure("SYSTEM", "", detail=f"Cannot write {uri}", origin="system")
-
-    def _hook_downloads(self) -> None:
-        get_data = FileAccessProvider.get_data
-
-        def get_once(
-            access: FileAccessProvider, remote_path: str, local_path: str, is_multipart: bool = False, **kwargs: Any
-        ) -> None:
-            def download(target: str) -> None:
-                get_data(access, remote_path, target, is_multipart, **kwargs)
-
-            if self._inputs.covers(remote_path):
-                self._inputs.fetch(remote_path, Path(local_path), download)
-            else:
-                download(local_path)
-
-        FileAccessProvider.get_data = get_once
 
 
 def replace_checkpoint(make: Callable[[], Any]) -> None:

@@ -11,11 +11,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 
+from .messages import RankAssignment
+
 # A larger input is hard-linked and read-only: a copy for each rank could fill the disk.
 MAX_COPIED_BYTES = 256 * 1024 * 1024
+
+
+def install(assignment: RankAssignment) -> SharedInputs:
+    """Called before flytekit's entry point. The task's input values are to be given to the result's `register`."""
+    inputs = SharedInputs(Path(assignment.pod_directory, "inputs"))
+    if assignment.shares_pod:
+        inputs.hook_downloads()
+    return inputs
 
 
 class SharedInputs:
@@ -24,6 +35,22 @@ class SharedInputs:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._sources: set[str] = set()
+
+    def hook_downloads(self) -> None:
+        get_data = FileAccessProvider.get_data
+
+        def get_once(
+            access: FileAccessProvider, remote_path: str, local_path: str, is_multipart: bool = False, **kwargs: Any
+        ) -> None:
+            def download(target: str) -> None:
+                get_data(access, remote_path, target, is_multipart, **kwargs)
+
+            if self.covers(remote_path):
+                self.fetch(remote_path, Path(local_path), download)
+            else:
+                download(local_path)
+
+        FileAccessProvider.get_data = get_once
 
     def register(self, value: Any) -> None:
         if isinstance(value, FlyteFile | FlyteDirectory):
