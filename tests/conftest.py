@@ -12,17 +12,20 @@ from harness import Jobs  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="Also run the cases that are marked `exhaustive`.")
+    parser.addoption("--slow", action="store_true", help="Also run the cases that are marked `slow`, as CI does.")
+    parser.addoption("--exhaustive", action="store_true", help="Run every case.")
 
 
 def pytest_collection_modifyitems(config, items):
-    def left_out(item):
-        mark = item.get_closest_marker("exhaustive")
-        return mark and not any(item.name.endswith(f"[{case}]") for case in mark.kwargs.get("except_for", ()))
+    skipped_marks = [] if config.getoption("--exhaustive") else ["exhaustive"]
+    skipped_marks += ["slow"] if skipped_marks and not config.getoption("--slow") else []
 
-    if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=list(filter(left_out, items)))
-        items[:] = [item for item in items if not left_out(item)]
+    def left_out(item):
+        marks = filter(None, map(item.get_closest_marker, skipped_marks))
+        return any(not any(item.name.endswith(f"[{c}]") for c in mark.kwargs.get("except_for", ())) for mark in marks)
+
+    config.hook.pytest_deselected(items=list(filter(left_out, items)))
+    items[:] = [item for item in items if not left_out(item)]
 
 
 @pytest.fixture
