@@ -32,7 +32,7 @@ class Failure:
     pod: str = ""
     notes: tuple[str, ...] = ()
     charged: bool = True
-    """Whether the restart counts against `max_restarts`. Whoever clears it must see that this cannot repeat for ever."""
+    """Whether the restart counts against `max_restarts`. Whoever clears it must bound the repeats."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "summary", shorten(self.summary, MAX_SUMMARY_CHARACTERS))
