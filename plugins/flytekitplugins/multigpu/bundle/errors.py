@@ -8,9 +8,11 @@ import errno
 class BundleError(Exception):
     """The code cannot be fetched, verified or unpacked. The message gives the cause and the remedy."""
 
-    def __init__(self, message: str, recoverable: bool = True) -> None:
+    def __init__(self, message: str, recoverable: bool = True, outage: bool = False) -> None:
         super().__init__(message)
         self.recoverable = recoverable
+        self.outage = outage
+        """The store was unavailable, and no limit was set on the attempts: the install may be repeated."""
 
 
 class BadArchive(Exception):

@@ -3,11 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import hashlib
 import os
 import secrets
 import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from .errors import Changed, Missing, Unsupported, classify
+
+Progress = Callable[[int], object]
+
+
+@contextlib.contextmanager
+def _classified() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise classify(error) from None
 
 
 def local_path(uri: str) -> Path | None:
@@ -27,6 +43,7 @@ def filesystem(uri: str) -> Any:
     return default_local_file_access_provider.get_filesystem_for_path(uri)
 
 
+@_classified()
 def read(uri: str) -> bytes | None:
     """None if there is no such object."""
     try:
@@ -35,6 +52,7 @@ def read(uri: str) -> bytes | None:
         return None
 
 
+@_classified()
 def write(uri: str, data: bytes, content_type: str = "") -> None:
     """Readers see the old object or the new one, never a part."""
     if path := local_path(uri):
@@ -44,6 +62,7 @@ def write(uri: str, data: bytes, content_type: str = "") -> None:
         filesystem(uri).pipe_file(uri, data, **({option: content_type} if option and content_type else {}))
 
 
+@_classified()
 def create(uri: str, data: bytes) -> bytes:
     """Writes the object unless it exists, and returns what it then holds: of many who try, the first wins."""
     if (existing := read(uri)) is not None:
@@ -65,6 +84,7 @@ def create(uri: str, data: bytes) -> bytes:
     return read(uri) or data
 
 
+@_classified()
 def probe(prefix: str) -> None:
     """Raises unless an object can be written under `prefix`. It is removed again, where the store allows that."""
     uri = join(prefix, f"_multigpu-probe-{secrets.token_hex(8)}")
@@ -76,6 +96,7 @@ def probe(prefix: str) -> None:
             filesystem(uri).rm_file(uri)
 
 
+@_classified()
 def names(prefix: str) -> list[str]:
     """The names directly under `prefix`."""
     with contextlib.suppress(FileNotFoundError):
@@ -87,22 +108,75 @@ def names(prefix: str) -> list[str]:
     return []
 
 
-def upload(file: Path, uri: str) -> None:
-    """Not atomic on every store: name the object only once this has returned."""
-    if path := local_path(uri):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, path)
-    else:
-        filesystem(uri).put_file(str(file), uri)
+def read_many(uris: Iterable[str]) -> list[bytes | None]:
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(read, uris))
 
 
-def download(uri: str, file: Path) -> None:
+@_classified()
+def read_with_version(uri: str) -> tuple[bytes, str] | None:
+    """None if there is no such object."""
+    if not uri.startswith("s3://"):
+        data = read(uri)
+        return None if data is None else (data, hashlib.sha256(data).hexdigest())
+    try:
+        with filesystem(uri).open(uri, "rb") as stream:
+            return stream.read(), stream.details["ETag"]
+    except FileNotFoundError:
+        return None
+
+
+@_classified()
+def replace(uri: str, data: bytes, version: str) -> str:
+    """Writes the object if it still has `version`, and returns the new one. Raises Changed or Unsupported."""
     if path := local_path(uri):
+        with open(path.with_name(".draft-lock"), "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if (found := read_with_version(uri)) is None or found[1] != version:
+                raise Changed(uri)
+            write(uri, data)
+        return hashlib.sha256(data).hexdigest()
+    if not uri.startswith("s3://"):
+        raise Unsupported(uri)
+    try:
+        return str(filesystem(uri).pipe_file(uri, data, IfMatch=version)["ETag"])
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or "PreconditionFailed" in str(error.__cause__):
+            raise Changed(uri) from None
+        raise
+
+
+def creates_atomically(prefix: str) -> bool:
+    """Whether `create` under `prefix` is decided by the store, and not by check-then-write."""
+    return local_path(prefix) is not None or prefix.startswith(("s3://", "gs://", "abfs"))
+
+
+def upload(file: Path, uri: str, on_progress: Progress | None = None) -> None:
+    """`on_progress` gets the number of bytes that have moved since its last call."""
+    file.open("rb").close()
+    with _classified():
+        if path := local_path(uri):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, path)
+        else:
+            filesystem(uri).put_file(str(file), uri)
+    if on_progress:
+        on_progress(file.stat().st_size)
+
+
+def download(uri: str, file: Path, on_progress: Progress | None = None) -> None:
+    if path := local_path(uri):
+        if not path.exists():
+            raise Missing(uri)
         shutil.copyfile(path, file)
     else:
-        filesystem(uri).get_file(uri, str(file))
+        with _classified():
+            filesystem(uri).get_file(uri, str(file))
+    if on_progress:
+        on_progress(file.stat().st_size)
 
 
+@_classified()
 def sizes(prefix: str) -> dict[str, int]:
     """The size of every object under `prefix`, by its path from there."""
     if path := local_path(prefix):
@@ -118,6 +192,7 @@ def sizes(prefix: str) -> dict[str, int]:
     return {name.removeprefix(start): info["size"] for name, info in listed if name.startswith(start)}
 
 
+@_classified()
 def remove(uri: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         if path := local_path(uri):
@@ -126,6 +201,7 @@ def remove(uri: str) -> None:
             filesystem(uri).rm_file(uri)
 
 
+@_classified()
 def remove_all(prefix: str) -> None:
     if path := local_path(prefix):
         shutil.rmtree(path, ignore_errors=True)
