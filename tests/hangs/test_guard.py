@@ -120,7 +120,6 @@ def double(x: int) -> int:
     jobs.cluster_options["env"] = ON
     job = jobs.start(flow, None, preamble=mapped, decorator="dynamic")
     assert job.result() == [2, 4]
-    assert "idle off" in job.logs()
 
 
 def test_a_bad_value_is_an_error_that_names_the_variable(jobs):
@@ -128,12 +127,13 @@ def test_a_bad_value_is_an_error_that_names_the_variable(jobs):
     assert "FLYTE_MULTIGPU_GUARD: 'maybe' is neither true nor false" in error.message
 
 
-def import_guard(arguments, **variables):
+def import_guard(arguments, is_own_command=True, **variables):
     code = (
         f"import sys; sys.argv = {arguments!r}; before = set(sys.modules); import flytekitplugins.multigpu.guard\n"
         "print(*sorted(name for name in set(sys.modules) - before if name.startswith('flytekit')))"
     )
-    return subprocess.run([sys.executable, "-c", code], env={**os.environ, **variables}, capture_output=True, text=True)
+    command = [sys.executable, "-c", code, *(arguments[1:] if is_own_command else ())]
+    return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
 
 
 EXECUTE = ["pyflyte-execute", "--output-prefix", "out"]
@@ -149,6 +149,8 @@ def test_when_off_it_loads_nothing_else():
     [
         (EXECUTE, {"FLYTE_MULTIGPU_GUARD": "No"}, ""),
         (["pyflyte", "run"], ON, ""),
+        (EXECUTE, {**ON, "is_own_command": False}, ""),
+        (EXECUTE, {**ON, "_FLYTE_MULTIGPU_SUPERVISOR": "torch"}, ""),
         (EXECUTE, {**ON, "PET_RDZV_ENDPOINT": "x"}, "PET_RDZV_ENDPOINT shows another launcher"),
         ([*EXECUTE, "flytekit.core.legacy_map_task.MapTaskResolver"], ON, "legacy map task"),
     ],

@@ -20,6 +20,7 @@ _RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugi
 def _take_over(switch: str) -> None:
     import contextlib
 
+    from . import supervisor
     from .settings.job import AGENT_COMMAND, EXECUTE_COMMANDS, JobRequest
     from .settings.timeouts import Timeouts
     from .settings.values import parse_switch
@@ -30,7 +31,9 @@ def _take_over(switch: str) -> None:
     command = getattr(sys, "argv", None) or [""]
     if os.path.basename(command[0]) not in EXECUTE_COMMANDS or {"--test", "--help"}.intersection(command):
         return
-    if "_FLYTE_MULTIGPU_OWNER" in os.environ or "--output-prefix" not in command:  # An agent's own process has this.
+    # multiprocessing gives a child its parent's `sys.argv`. The process's real command line tells them apart.
+    is_own_command = sys.orig_argv[-len(command) :][1:] == command[1:]
+    if supervisor.is_present() or not is_own_command or "--output-prefix" not in command:
         return
     obstacle = next((f"{name} shows another launcher" for name in _SIGNS_OF_A_LAUNCHER if name in os.environ), None)
     if obstacle := "it is a legacy map task" if _LEGACY_MAP_TASK in command else obstacle:
@@ -38,9 +41,9 @@ def _take_over(switch: str) -> None:
         return
     # Code that never heard of the plugin may rightly sleep for hours, as a sensor does.
     idle = None if os.environ.get("FLYTE_MULTIGPU_TIMEOUT_IDLE", "").strip() else "off"
-    flags = JobRequest("single", timeouts=Timeouts(idle=idle)).agent_command()[len(AGENT_COMMAND) :]
+    flags = JobRequest("single", max_restarts=0, timeouts=Timeouts(idle=idle)).agent_command()[len(AGENT_COMMAND) :]
     sys.stdout.flush()
-    os.execv(sys.executable, [sys.executable, "-c", _RUN_CLI, "pod", *flags, *command])
+    os.execv(sys.executable, [sys.executable, "-c", _RUN_CLI, "pod", "--guard", *flags, *command])
 
 
 if _switch := os.environ.get("FLYTE_MULTIGPU_GUARD", "").strip():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any, Literal, get_args
 
 import click
 
+from .. import supervisor
 from ..launchers import LAUNCHERS
 from ..pod import agent
 from ..pod.invocation import Invocation
@@ -43,12 +45,14 @@ def _timeouts(context: click.Context, parameter: click.Parameter, given: tuple[s
 @click.option("--timeout", "timeouts", multiple=True, callback=_timeouts, metavar="NAME=SECONDS")
 @click.option("--user-check", "user_checks", multiple=True, metavar="NAME")
 @click.option("--folded-index", type=int, hidden=True)
+@click.option("--guard", is_flag=True, hidden=True)
 @click.argument("task_command", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(task_command: tuple[str, ...], folded_index: int | None, **options: Any) -> None:
+def command(task_command: tuple[str, ...], folded_index: int | None, guard: bool, **options: Any) -> None:
     """Run as a pod's agent. Registering a task writes this command; nobody needs to type it."""
     job = JobRequest(**options)
     try:
         invocation = Invocation.parse(task_command)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
+    os.environ[supervisor.VARIABLE] = supervisor.GUARD if guard else job.launcher
     sys.exit(agent.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, folded_index))

@@ -16,6 +16,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from .. import supervisor
+
 STDOUT, STDERR = 1, 2
 MAX_LINE_CHARACTERS = 64 * 1024
 MAX_FILE_BYTES = 32 * 1024 * 1024
@@ -25,11 +27,20 @@ _CURSOR_MOVES = re.compile(r"\x1b\[[0-9;?]*[A-HJKhl]")
 
 log = logging.getLogger("flytekitplugins.multigpu")
 _console = threading.Lock()
+_in_mid_line: set[int] = set()
 
 
 def write_lines(fd: int, text: str) -> None:
-    data = text.encode(errors="backslashreplace")
+    _write(fd, text.encode(errors="backslashreplace"), starts_line=True)
+
+
+def _write(fd: int, data: bytes, *, starts_line: bool) -> None:
     with _console, contextlib.suppress(OSError):
+        if not data:
+            return
+        if starts_line and fd in _in_mid_line:
+            data = b"\n" + data
+        (_in_mid_line.discard if data.endswith(b"\n") else _in_mid_line.add)(fd)
         while data:
             try:
                 data = data[os.write(fd, data) :]
@@ -43,11 +54,26 @@ class _Console(logging.Handler):
         write_lines(STDERR, "".join(f"[multigpu] {line}\n" for line in (level + record.getMessage()).splitlines()))
 
 
+class _QuietWhileWell(_Console):
+    """Holds routine lines back until the first warning, so that a healthy task's log is all its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: collections.deque[logging.LogRecord] = collections.deque(maxlen=100)
+        self._is_well = True
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._held.append(record)
+        self._is_well = self._is_well and record.levelno < logging.WARNING
+        while self._held and not self._is_well:
+            super().emit(self._held.popleft())
+
+
 @contextlib.contextmanager
 def agent_log() -> Iterator[None]:
     """Writes from a thread, so that a stalled log collector cannot stop the heartbeats."""
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
-    listener = logging.handlers.QueueListener(records, _Console())
+    listener = logging.handlers.QueueListener(records, _QuietWhileWell() if supervisor.is_guard() else _Console())
     log.addHandler(logging.handlers.QueueHandler(records))
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -92,7 +118,9 @@ class LineSplitter:
 class ProcessLog:
     """Relays one process's output. Reading blocks while the console does, which slows the process and loses nothing."""
 
-    def __init__(self, prefix: str, file: Path | None = None, *, quiet: bool = False) -> None:
+    def __init__(self, prefix: str, file: Path | None = None, *, quiet: bool = False, verbatim: bool = False) -> None:
+        """`verbatim` passes the bytes on as they come, for a process that has the console to itself."""
+        self._verbatim = verbatim
         self._prefix = prefix
         self._file = file
         self._quiet = quiet
@@ -120,9 +148,11 @@ class ProcessLog:
         with open(read_end, "rb", buffering=0) as stream:
             while True:
                 data = stream.read(65536)
+                if self._verbatim:
+                    _write(console_fd, data, starts_line=False)
                 if lines := splitter.feed(data, time.monotonic()):
                     self._record(lines)
-                    if not self._quiet:
+                    if not (self._quiet or self._verbatim):
                         write_lines(console_fd, "".join(f"[{self._prefix}] {line}\n" for line in lines if line))
                 if not data:
                     return

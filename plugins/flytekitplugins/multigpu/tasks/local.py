@@ -25,6 +25,8 @@ from ..settings.job import AGENT_COMMAND, JobRequest
 from . import local_resolver
 
 _RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
+# What an agent tells its own ranks. The caller has these if it is a guarded task.
+_PRIVATE_PREFIX = "_FLYTE_MULTIGPU_"
 _CHECKPOINTS = "_flytecheckpoints"
 _LOCAL_IDENTITY = {
     **{f"FLYTE_INTERNAL_EXECUTION_{name}": "local" for name in ("ID", "PROJECT", "DOMAIN")},
@@ -107,7 +109,7 @@ class FoldedJob(contextlib.ExitStack):
             **_LOCAL_IDENTITY,
             "FLYTE_INTERNAL_TASK_NAME": task.name,
             "FLYTE_MULTIGPU_LOG_DIR": str(output_prefix / "logs"),
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE_PREFIX)},
             **(task.environment or {}),
             EXCEPTIONS_VARIABLE: str(directory),
         }

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import inspect
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from flytekit.configuration import SerializationSettings
 from flytekit.models.literals import LiteralMap
 from flytekit.models.task import Container
 
-from ..rank.messages import IN_RANK_VARIABLE
+from .. import supervisor
 from ..settings.job import VERDICT_TIME
 from ..settings.timeouts import Limits
 from . import kubeflow, local
@@ -73,16 +72,22 @@ class SupervisedTask(PythonFunctionTask[Any]):
             return None
         return kubeflow.pytorch_job(self.job, self.task_config.run_policy)
 
+    def _is_supervised(self) -> bool:
+        """A task that a rank of a gang calls joins that gang. A guarded process has no ranks to offer."""
+        if self.job.launcher == "single":
+            return supervisor.is_present() and not supervisor.is_guard()
+        return supervisor.runs_a_gang()
+
     def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
         # flytekit.testing puts a function of its own on the instance, and leaves the class's method there afterwards.
         is_mocked = not inspect.ismethod(self.execute)
-        if IN_RANK_VARIABLE in os.environ or is_mocked:
+        if self._is_supervised() or is_mocked:
             return super().dispatch_execute(ctx, input_literal_map)
         return local.run(self, self.job, self.launcher_command(), ctx, input_literal_map)
 
     def execute(self, **kwargs: Any) -> Any:
         """Outside a rank this is reached only by a local `map_task`, which passes Python values."""
-        if IN_RANK_VARIABLE in os.environ:
+        if self._is_supervised():
             return super().execute(**kwargs)
         ctx = FlyteContextManager.current_context()
         return local.to_values(self, ctx, self.dispatch_execute(ctx, local.to_literals(self, ctx, kwargs)))
