@@ -61,8 +61,13 @@ class Coordinator:
 
     def joined(self, now: float, hello: m.Hello) -> list[Action]:
         """For a pod that `roster.refusal` lets in."""
-        if hello.index in self.roster.members:
-            self._remove(now, self.roster.members[hello.index], "its container started again")
+        if earlier := self.roster.members.get(hello.index):
+            is_same = earlier.hello.incarnation == hello.incarnation
+            self._remove(
+                now,
+                earlier,
+                "its connection broke, and it connected again" if is_same else "its container started again",
+            )
         member = self.roster.add(hello, now)
         if hello.protocol != m.PROTOCOL:
             self._leave_out(now, member, diagnoses.different_protocol(hello, self.roster.lead.hello), fatal=True)
@@ -76,6 +81,11 @@ class Coordinator:
     def noted(self, index: int, step: str) -> None:
         """A pod that cannot connect has left word in the blob store."""
         self.roster.last_steps[index] = step
+
+    def store_was_down(self, since: float, now: float) -> None:
+        """Pods need the blob store to find the lead and to get the code, so that time does not count against them."""
+        if self._forming:
+            self._forming.excuse(since, now)
 
     def woken(self, now: float) -> list[Action]:
         self._next_look = now
@@ -182,6 +192,8 @@ class Coordinator:
     def _on_round_message(self, now: float, round: Round, member: Member, message: Message) -> None:
         if isinstance(message, m.Progressed):
             round.checkpointed = True
+        elif isinstance(message, m.Finishing) and member.index in round.stopping:
+            round.stop_deadline = max(round.stop_deadline, now + KILL_PATIENCE)
         if getattr(message, "round", None) != round.number:
             return
         if isinstance(message, m.Opened) and member.index == round.opener and not (round.watch or round.manner):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..failure import Failure, name_some
 from ..settings.platform import Settings
 from ..settings.values import format_duration
+from ..storage.outage import OUTAGE_TIMEOUT
 from . import diagnoses
 from .roster import Member, Roster
 
@@ -16,10 +17,17 @@ class Forming:
         self.began = now
         self.after = after
         """What ended the round before this one."""
-        self._last_arrival = now
+        self._counted_from = self._last_arrival = self._excused_until = now
 
     def pod_became_ready(self, now: float) -> None:
         self._last_arrival = now
+
+    def excuse(self, since: float, now: float) -> None:
+        """Puts every deadline off by that span, and by one longest outage at most."""
+        span = min(now - max(since, self._excused_until), self.began + OUTAGE_TIMEOUT - self._counted_from)
+        self._excused_until = now
+        self._counted_from += span
+        self._last_arrival = min(now, self._last_arrival + span)
 
     def choose(self, now: float) -> list[Member] | None:
         """The pods of the next round, or None while it is better to wait."""
@@ -33,7 +41,9 @@ class Forming:
         if self.after is not None:
             # Every second of a restart is paid on all the other GPUs, so it waits only for pods that are nearly there.
             awaited = [] if full else [index for index in awaited if index in self._roster.members]
-        deadline = min(self._last_arrival + self._settings.last_call, self.began + self._settings.limits.startup)
+        deadline = min(
+            self._last_arrival + self._settings.last_call, self._counted_from + self._settings.limits.startup
+        )
         return chosen if not awaited or now >= deadline else None
 
     def missing(self) -> list[int]:
@@ -50,12 +60,12 @@ class Forming:
         if job.pods - len(unfit) < job.min_pods:
             return unfit[0]
         in_sight = sum(not member.unfit and not member.leaving for member in hosts)
-        if self.after and in_sight < job.min_pods and now >= self.began + limits.node_lost:
+        if self.after and in_sight < job.min_pods and now >= self._counted_from + limits.node_lost:
             return (unfit[0] if unfit else self.after).noting(
                 f"The job needs {job.min_pods} pods and has {in_sight}. "
                 f"No replacement came within {format_duration(limits.node_lost)}."
             )
-        if now >= self.began + limits.startup and self.choose(now) is None:
+        if now >= self._counted_from + limits.startup and self.choose(now) is None:
             return diagnoses.startup_timeout(self._roster, self.missing(), job.min_pods, limits.startup)
         return None
 

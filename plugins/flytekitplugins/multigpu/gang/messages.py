@@ -157,6 +157,13 @@ class Stop(Message):
 
 
 @dataclass(frozen=True)
+class Finishing(Message):
+    """Sent with each heartbeat while a pod whose ranks are gone still has rightful work, such as an upload."""
+
+    work: str
+
+
+@dataclass(frozen=True)
 class Stopped(Message):
     """No process of the round is left in this pod."""
 

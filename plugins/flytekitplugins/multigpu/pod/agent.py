@@ -19,6 +19,7 @@ from ..gang.messages import Verdict
 from ..gang.roster import lead_index
 from ..settings import platform
 from ..settings.job import VERDICT_TIME, JobRequest
+from ..storage.errors import StoreError
 from . import ending, init
 from .context import Pod
 from .follower import Follower
@@ -33,7 +34,7 @@ from .preparation import RUNTIME_PACKAGES_VARIABLE
 from .processes import ProcessTree
 from .service import Service
 from .spawner import Spawner
-from .storage import Storage, StorageError
+from .storage import Storage
 
 _LAST_SWEEP_LIMIT = 10.0
 # The agent acts on these, once, in place of each rank.
@@ -74,7 +75,7 @@ async def _run(
     pod.background(Lead(pod, host).run() if is_lead else Follower(pod, host).run())
     try:
         return await pod.exit_code
-    except StorageError as error:
+    except StoreError as error:
         log.error(f"Giving up, because the blob store cannot be written: {error}")
         return 1
     except Exception:
@@ -110,7 +111,7 @@ def _assemble(job: JobRequest, invocation: Invocation, folded_index: int | None)
     environment = {name: value for name, value in os.environ.items() if name not in _KEPT_FROM_RANKS}
     spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
     storage = Storage(spawner)
-    ledger = Ledger(storage, invocation.output_prefix, shared=job.layout != "single")
+    ledger = Ledger(storage, invocation.output_prefix, settings.limits.node_lost)
     logs = _log_directory(settings, identity, directory)
     loop = asyncio.get_running_loop()
     pod = Pod(settings, invocation, identity, directory, logs, tree, spawner, storage, ledger, loop.create_future())
@@ -166,7 +167,7 @@ async def _report_own_fault(pod: Pod, is_lead: bool) -> int:
         return 1
     summary = f"The agent of pod {pod.identity.name} failed: {trace.splitlines()[-1]}"
     remedy = "report this to flytekitplugins-multigpu, with the trace below."
-    verdict = await pod.ledger.settle(Verdict(Failure("SYSTEM", summary, remedy, detail=trace, origin="system")))
-    await pod.witness.sign_off(verdict)
-    log.info(f"Stored the verdict: {verdict.failure.code if verdict.failure else 'success'}")
-    return 0
+    await pod.cancel_background()
+    pod.exit_code = asyncio.get_running_loop().create_future()
+    await ending.settle_and_exit(pod, Verdict(Failure("SYSTEM", summary, remedy, detail=trace, origin="system")))
+    return await pod.exit_code

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import contextlib
+import math
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,9 @@ class Pod:
     """The variables with which a process finds the task's code."""
     code_needs_fresh_process: bool = False
     to_coordinator: Callable[[Message], None] | None = None
+    leave_deadline: float = math.inf
+    """When all work must have ended, once the pod has got SIGTERM. On the clock of `time.monotonic`."""
+    unfinished_work: list[str] = field(default_factory=list)
     _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     _step: str = "starting"
 
@@ -49,6 +54,15 @@ class Pod:
     def step(self, step: str) -> None:
         self._step = step
         self.witness.stepped(step)
+
+    @contextlib.contextmanager
+    def finishing(self, work: str) -> Iterator[None]:
+        """Around work that outlasts the ranks and has its own bound. The job waits for it beyond `shutdown`."""
+        self.unfinished_work.append(work)
+        try:
+            yield
+        finally:
+            self.unfinished_work.remove(work)
 
     def send(self, message: Message) -> None:
         """To the coordinator. Dropped while there is no connection, since losing that ends the pod's round anyway."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import time
 
@@ -13,14 +12,15 @@ from ..gang import messages as m
 from ..gang.roster import lead_name
 from ..settings.job import VERDICT_TIME
 from ..settings.values import format_duration
+from ..storage.errors import StoreError
+from ..storage.outage import OUTAGE_TIMEOUT, Outage, pauses
 from . import ending
 from .context import Pod
 from .dialling import Unreachable, dial
 from .host import Host
-from .ledger import LeadRecord
+from .ledger import CLAIM_DELAY, LeadRecord
 from .link import Link
 from .logs import log
-from .storage import StorageError
 
 _NOTICE_INTERVAL = 60.0
 _FIRST_NOTICE = 10.0
@@ -39,7 +39,12 @@ class Follower:
         self._last_heard = -math.inf
         self._record: LeadRecord | None = None
         self._record_found = asyncio.Event()
-        self._record_changed = self._began
+        self._silent_since = self._began
+        """Since when the lead has not been heard, nor written to a store that this pod could read and write."""
+        self._wrote_at = self._store_worked_at = self._began
+        self._store_failed_at = -math.inf
+        self._outage = Outage("learn whether the lead lives")
+        self._note = ""
         self._obstacle = "it has not started"
         self._next_notice = self._began + _FIRST_NOTICE
 
@@ -47,19 +52,15 @@ class Follower:
         self._pod.background(self._beat())
         self._pod.background(self._watch_ledger())
         await self._record_found.wait()
-        delay, noted = 0.05, ""
+        redials = pauses(0.1, 2.0)
         while self._record and not self._host.leaving:
             try:
                 link = await dial(self._record, self._pod.identity)
             except Unreachable as error:
-                self._obstacle = str(error)
-                if noted != self._obstacle:
-                    with contextlib.suppress(StorageError):
-                        await self._pod.ledger.leave_note(self._pod.identity.index, self._obstacle)
-                        noted = self._obstacle
-                await asyncio.sleep(delay := min(2 * delay, 2.0))
+                self._obstacle = self._note = str(error)
+                await asyncio.sleep(next(redials))
                 continue
-            delay = 0.05
+            redials, self._note = pauses(0.1, 2.0), ""
             if await self._follow(link):
                 return
             if not self._host.leaving:
@@ -125,42 +126,66 @@ class Follower:
         while True:
             now = time.monotonic()
             if self._in_contact(now):
-                last_contact = self._record_changed = now
+                last_contact = self._silent_since = self._wrote_at = self._store_worked_at = now
                 await asyncio.sleep(self._pod.settings.beat_interval)
-                continue
-            if verdict := await self._read_ledger():
-                self._next_notice = math.inf
-                verdict = await self._pod.ledger.settle(verdict)
-                stopping = self._host.stop("failed" if verdict.failure else "finished")
-                await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
-                await self._pod.witness.sign_off(verdict)
-                ending.exit_with(self._pod, verdict)
+            elif verdict := await self._consult_ledger():
+                await self._end_with(verdict)
                 return
-            await asyncio.sleep(min(0.03 + (now - last_contact) / 20, self._pod.settings.beat_interval))
+            else:
+                await asyncio.sleep(min(0.03 + (now - last_contact) / 20, self._pod.settings.beat_interval))
 
-    async def _read_ledger(self) -> m.Verdict | None:
-        """The verdict that stands, or that this pod should propose."""
+    async def _end_with(self, verdict: m.Verdict) -> None:
+        self._next_notice = math.inf
+        await self._pod.ledger.publish(verdict)
+        stopping = self._host.stop("failed" if verdict.failure else "finished")
+        await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
+        while self._pod.unfinished_work and not stopping.done():
+            await asyncio.wait([stopping], timeout=VERDICT_TIME)
+        await self._pod.witness.sign_off(verdict)
+        ending.exit_with(self._pod, verdict)
+
+    async def _consult_ledger(self) -> m.Verdict | None:
+        """The verdict, if there is one or this pod has just stored it."""
         asked = time.monotonic()
         try:
-            record = await self._pod.ledger.lead()
-            if record and record != self._record:
-                self._record, self._record_changed = record, time.monotonic()
-                self._record_found.set()
-            if record and (verdict := await self._pod.ledger.verdict()):
-                return verdict
-        except StorageError as error:
-            self._obstacle = f"this pod cannot read the blob store ({error})"
-            self._record_changed = time.monotonic()  # An outage says nothing about the lead.
-            if asked - max(self._began, self._last_heard) > self._limits.startup:
-                ending.exit_without_verdict(self._pod, self._obstacle)
+            verdict = await self._read_verdict() or await self._test_lead(asked)
+        except StoreError as error:
+            # The lead may be unable to write for the same reason, so its silence says nothing.
+            self._silent_since = self._store_failed_at = time.monotonic()
+            self._outage.announce(str(error))
+            if asked - self._store_worked_at > max(self._limits.startup, OUTAGE_TIMEOUT):
+                ending.exit_without_verdict(self._pod, f"it cannot use the blob store ({error})")
+            await asyncio.sleep(self._pod.settings.beat_interval)
             return None
+        self._store_worked_at = time.monotonic()
+        self._outage.end()
+        return verdict
+
+    async def _read_verdict(self) -> m.Verdict | None:
+        record = await self._pod.ledger.lead()
+        if record and self._record is None:
+            self._wrote_at = time.monotonic()
+        if record and record != self._record:
+            self._record, self._silent_since = record, time.monotonic()
+            self._record_found.set()
+        return await self._pod.ledger.verdict() if record else None
+
+    async def _test_lead(self, asked: float) -> m.Verdict | None:
+        """The lead counts as silent only while this pod's own writes go through, and promptly."""
+        ledger, limits = self._pod.ledger, self._limits
+        is_expected = self._record or asked - self._began > limits.startup - limits.node_lost
+        if is_expected and asked - self._wrote_at >= ledger.write_interval:
+            await ledger.leave_note(self._pod.identity.index, self._note)
+            self._wrote_at = time.monotonic()
+        if time.monotonic() - asked > max(1.0, limits.node_lost / 3):  # The library may have waited out a short outage.
+            self._silent_since = time.monotonic()
         failure = self._lead_failure(asked - _TURN * min(self._pod.identity.index, _MOST_TURNS))
-        return m.Verdict(failure) if failure and self._link is None else None
+        return await ledger.propose(m.Verdict(failure)) if failure and self._link is None else None
 
     def _lead_failure(self, now: float) -> Failure | None:
-        if self._record is None and now - self._began > self._limits.startup:
+        if self._record is None and now > max(self._began + self._limits.startup, self._store_failed_at + CLAIM_DELAY):
             return diagnoses.lead_never_came(self._lead_name, self._limits.startup)
-        if self._record and now - self._record_changed > self._limits.node_lost:
+        if self._record and now - self._silent_since > self._limits.node_lost:
             silence = format_duration(self._limits.node_lost)
             return diagnoses.lead_lost(self._lead_name, f"it has been silent for {silence}, in the blob store too")
         return None

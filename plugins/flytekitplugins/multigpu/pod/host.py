@@ -54,6 +54,8 @@ class Host:
 
     def beat(self) -> None:
         self._pod.send(m.Heartbeat(self._pod.step, *memory.usage()))
+        if self._pod.unfinished_work:
+            self._pod.send(m.Finishing(self._pod.unfinished_work[0]))
         for service in self._services:
             service.beat()
 
@@ -69,6 +71,7 @@ class Host:
 
     def leave(self) -> None:
         self.leaving = True
+        self._pod.leave_deadline = time.monotonic() + self._pod.settings.limits.shutdown
         self._pod.send(m.Leaving())
         self.stop("preempted")
 
@@ -122,5 +125,5 @@ class Host:
         await self._pod.tree.sweep()
         if group:
             await asyncio.gather(group.flush_output(), *(service.round_ended(deadline) for service in self._services))
-            shutil.rmtree(group.ranks[0].directory.parent, ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, group.ranks[0].directory.parent, ignore_errors=True)
             self._pod.step = "ready"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import secrets
+import socket
 import time
 from dataclasses import replace
 
@@ -14,16 +16,14 @@ from ..gang import messages as m
 from ..gang.coordinator import Coordinator
 from ..gang.hangs.wording import worst_case
 from ..gang.roster import LOOPBACK
-from . import ending, network
+from ..storage.errors import StoreError, Unavailable
+from ..storage.outage import Outage
+from . import admission, ending, network
 from .context import Pod
 from .host import Host
 from .ledger import LeadRecord
 from .link import Link
 from .logs import log
-from .storage import StorageError
-
-HANDSHAKE_LIMIT = 30.0
-RENEWALS_PER_NODE_LOST = 6
 
 
 class Lead:
@@ -33,7 +33,8 @@ class Lead:
         self._token = secrets.token_hex(32)
         self._links: dict[int, Link] = {}
         self._coordinator = Coordinator(pod.settings, pod.identity.hello(LOOPBACK, LOOPBACK), time.monotonic())
-        self._server: asyncio.Server | None = None
+        self._store_answered_at = time.monotonic()
+        self._outage = Outage("show other pods that the lead lives")
 
     async def run(self) -> None:
         pod = self._pod
@@ -43,6 +44,7 @@ class Lead:
             await ending.settle_and_exit(pod, m.Verdict(diagnoses.lead_lost(pod.identity.name, "it started again")))
             return
         pod.witness.leads(self._coordinator.roster)
+        pod.background(self._read_records())
         pod.to_coordinator = self._from_own_pod
         self._host.introduce()
         while True:
@@ -61,36 +63,63 @@ class Lead:
         if not await self._pod.ledger.claim_lead(record):
             listener.close()
             return False
-        self._server = await asyncio.start_server(
-            self._on_connection, sock=listener, limit=wire.MAX_MESSAGE_BYTES, backlog=4096
-        )
+        self._excuse_wait_for_store()
+        self._pod.background(admission.accept(listener, lambda peer: self._pod.background(self._attend(peer))))
         log.info(f"Listening for the other pods on port {port}.")
-        self._pod.background(self._renew(record))
+        self._pod.background(self._keep_renewing(record))
         return True
 
+    async def _keep_renewing(self, record: LeadRecord) -> None:
+        """Shows pods that are cut off that the job goes on. No renewal waits for another request."""
+        for beat in itertools.count(1):
+            await asyncio.sleep(self._pod.ledger.write_interval)
+            self._pod.background(self._renew(replace(record, beat=beat)))
+
     async def _renew(self, record: LeadRecord) -> None:
-        """Shows pods that are cut off that the job goes on, and reads what they have to say."""
-        ledger = self._pod.ledger
-        while True:
-            await asyncio.sleep(self._pod.settings.limits.node_lost / RENEWALS_PER_NODE_LOST)
-            record = replace(record, beat=record.beat + 1)
+        try:
+            await self._pod.ledger.renew_lead(record)
+        except StoreError as error:
+            self._outage.announce(f"{error}. Ranks that do not need the store go on.")
+            if isinstance(error, Unavailable):
+                self._excuse_wait_for_store()
+        else:
+            self._store_answered_at = time.monotonic()
+            self._outage.end()
+
+    async def _read_records(self) -> None:
+        """What pods that cannot connect have to say, and a verdict that another pod or an earlier run has stored."""
+        ledger, is_alone = self._pod.ledger, self._pod.settings.job.layout == "single"
+        while not self._coordinator.has_concluded:
+            asked = time.monotonic()
             try:
-                await ledger.renew_lead(record)
-                if self._coordinator.is_forming:
+                if self._coordinator.is_forming or not is_alone:
+                    await self._read_verdict()
+                await asyncio.sleep(ledger.write_interval)
+                if self._coordinator.is_forming and not is_alone:
                     for index, step in (await ledger.notes()).items():
                         self._coordinator.noted(index, step)
-                if (verdict := await ledger.verdict()) and not self._coordinator.has_concluded:
-                    self._carry_out(self._coordinator.overruled(time.monotonic(), await ledger.settle(verdict)))
-            except StorageError as error:
-                log.warning(f"Cannot renew the lead's record in the blob store: {error}")
+            except StoreError as error:
+                await asyncio.sleep(ledger.write_interval)
+                if isinstance(error, Unavailable):
+                    self._coordinator.store_was_down(asked, time.monotonic())
 
-    def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._pod.background(self._attend(Link(reader, writer)))
+    async def _read_verdict(self) -> None:
+        if (verdict := await self._pod.ledger.verdict()) and not self._coordinator.has_concluded:
+            await self._pod.ledger.publish(verdict)
+            log.warning("This attempt has a verdict already, which stands.")
+            self._carry_out(self._coordinator.overruled(time.monotonic(), verdict))
 
-    async def _attend(self, link: Link) -> None:
+    def _excuse_wait_for_store(self) -> None:
+        self._coordinator.store_was_down(self._store_answered_at, time.monotonic())
+
+    async def _attend(self, peer: socket.socket) -> None:
+        admitted = await admission.admit(peer, self._token)
+        if admitted is None:
+            return
+        hello, link = admitted
         with contextlib.closing(link):
-            hello = await self._admit(link)
-            if hello is None:
+            if refusal := self._coordinator.roster.refusal(hello):
+                link.send(m.Dismiss(refusal))
                 return
             if earlier := self._links.get(hello.index):
                 earlier.close()
@@ -104,19 +133,6 @@ class Lead:
             if self._links.get(hello.index) is link:
                 del self._links[hello.index]
                 self._carry_out(self._coordinator.disconnected(time.monotonic(), hello.index))
-
-    async def _admit(self, link: Link) -> m.Hello | None:
-        try:
-            hello = await asyncio.wait_for(link.receive(), HANDSHAKE_LIMIT)
-        except (asyncio.TimeoutError, wire.BadMessage):
-            return None
-        if not (isinstance(hello, m.Hello) and network.proves(hello.proof, self._token, "pod", hello.incarnation)):
-            return None
-        link.send(m.Welcome(network.proof(self._token, "lead", hello.incarnation)))
-        if refusal := self._coordinator.roster.refusal(hello):
-            link.send(m.Dismiss(refusal))
-            return None
-        return hello
 
     def _from_own_pod(self, message: wire.Message) -> None:
         # Deferred, so that the coordinator is never entered from within one of its own actions.

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from .. import wire
 from ..gang.messages import Verdict
 from ..storage import blobs
-from .logs import log
-from .storage import Storage, StorageError
+from ..storage.errors import StoreError
+from ..storage.outage import ANSWER_TIMEOUT, OUTAGE_TIMEOUT, Outage
+from .storage import OPERATION_LIMIT, Storage, ride_out
+from .storage_worker import Operation
 
 T = TypeVar("T")
-M = TypeVar("M", bound=wire.Message)
 
 # The name holds the format's version.
 DIRECTORY = "_multigpu-v1"
-OUTAGE_PATIENCE = 600.0
+_CLAIM_LIMIT = 2 * ANSWER_TIMEOUT
+# How long after an outage a lead that was waiting to claim the attempt may need to do so.
+CLAIM_DELAY = 2 * _CLAIM_LIMIT
 
 
 @dataclass(frozen=True)
@@ -35,63 +35,70 @@ class LeadRecord(wire.Message):
 
 
 class Ledger:
-    def __init__(self, storage: Storage, output_prefix: str, *, shared: bool) -> None:
-        """A pod that is alone has no rival for the verdict, and keeps no records."""
+    """Every method raises StoreError. `claim_lead`, `settle` and `publish` first wait out an outage."""
+
+    def __init__(self, storage: Storage, output_prefix: str, node_lost: float) -> None:
         self._storage = storage
         self._output_prefix = output_prefix
-        self._shared = shared
+        self._limit = max(ANSWER_TIMEOUT, node_lost / 3)
+        # GCS takes one write a second to an object.
+        self.write_interval = max(node_lost / 6, min(1.0, node_lost / 3))
 
     def uri(self, *names: str) -> str:
         return blobs.join(self._output_prefix, DIRECTORY, *names)
 
     async def lead(self) -> LeadRecord | None:
-        return _parse(LeadRecord, await self._storage.call("read", self.uri("lead.json")))
+        return _parse(LeadRecord, await self._storage.call("read", self.uri("lead.json"), limit=self._limit))
 
     async def claim_lead(self, record: LeadRecord) -> bool:
         """False if the attempt has had a lead before."""
-        return await self._create("lead.json", record) == record
+        purpose, uri = "tell the other pods where the lead is", self.uri("lead.json")
+        return _parse(LeadRecord, await self._insist(purpose, "create", uri, record, _CLAIM_LIMIT)) == record
 
     async def renew_lead(self, record: LeadRecord) -> None:
-        await self._storage.call("write", self.uri("lead.json"), wire.encode(record).decode())
+        await self._storage.call("write", self.uri("lead.json"), _text(record), limit=self._limit)
 
     async def leave_note(self, index: int, step: str) -> None:
-        await self._storage.call("write", self.uri("waiting", str(index)), step)
+        await self._storage.call("write", self.uri("waiting", str(index)), step, limit=self._limit)
 
     async def notes(self) -> dict[int, str]:
         notes = json.loads(await self._storage.call("read_all", self.uri("waiting")) or "{}")
-        return {int(name): step[:500] for name, step in notes.items() if name.isdecimal()}
+        return {int(name): step[:500] for name, step in notes.items() if name.isdecimal() and step}
 
     async def verdict(self) -> Verdict | None:
-        return _parse(Verdict, await self._storage.call("read", self.uri("verdict.json")))
+        return _parse(Verdict, await self._storage.call("read", self.uri("verdict.json"), limit=self._limit))
+
+    async def propose(self, proposal: Verdict) -> Verdict:
+        """Returns the verdict that stands. One try, for a proposal that an outage would make stale."""
+        stored = await self._storage.call("create", self.uri("verdict.json"), _text(proposal))
+        return _parse(Verdict, stored) or proposal
 
     async def settle(self, proposal: Verdict) -> Verdict:
         """Makes `proposal` the verdict unless there is one, and gives Flyte the file for whichever stands."""
-        verdict = await self._create("verdict.json", proposal) if self._shared else proposal
-        text = wire.encode(verdict).decode()
-        await _persistently(lambda: self._storage.call("publish", self._output_prefix, text))
+        stored = await self._insist("store the verdict", "create", self.uri("verdict.json"), proposal)
+        verdict = _parse(Verdict, stored) or proposal
+        await self.publish(verdict)
         return verdict
 
-    async def _create(self, name: str, record: M) -> M:
-        text = await _persistently(lambda: self._storage.call("create", self.uri(name), wire.encode(record).decode()))
-        return _parse(type(record), text) or record
+    async def publish(self, verdict: Verdict) -> None:
+        await self._insist("give Flyte the task's result", "publish", self._output_prefix, verdict)
+
+    async def _insist(
+        self, purpose: str, operation: Operation, uri: str, record: wire.Message, limit: float = OPERATION_LIMIT
+    ) -> str | None:
+        # Weeks of training may hang on this one write, so even a refusal gets the time to pass.
+        outage = Outage(purpose, refusal_timeout=OUTAGE_TIMEOUT)
+        return await ride_out(
+            lambda: self._storage.call(operation, uri, _text(record), limit=limit, outage=outage), outage
+        )
+
+
+def _text(record: wire.Message) -> str:
+    return wire.encode(record).decode()
 
 
 def _parse(kind: type[T], text: str | None) -> T | None:
     try:
         return None if text is None else wire.decode_as(kind, text.encode())
     except wire.BadMessage as error:
-        raise StorageError(f"the attempt's {kind.__name__} is damaged: {error}") from error
-
-
-async def _persistently(operation: Callable[[], Awaitable[T]]) -> T:
-    """Rides out an outage, since hours of training may hang on this one write."""
-    deadline, delay = time.monotonic() + OUTAGE_PATIENCE, 0.25
-    while True:
-        try:
-            return await operation()
-        except StorageError as error:
-            if time.monotonic() > deadline:
-                raise
-            log.warning(f"Cannot write to the blob store, and will try again: {error}")
-        await asyncio.sleep(delay)
-        delay = min(2 * delay, 30)
+        raise StoreError(f"the attempt's {kind.__name__} is damaged: {error}") from error

@@ -10,14 +10,16 @@ import platform
 import sys
 from importlib import metadata
 
-from ..bundle import Installed
+from ..bundle import BundleError, Installed
 from ..failure import Failed, Failure, setup_error
 from ..gang.messages import MPI_LAUNCHER_INDEX, Ready
+from ..storage.errors import StoreError
+from ..storage.outage import Outage
 from . import gpu_count
 from .context import Pod
 from .launcher import Launcher
 from .logs import STDERR, STDOUT, ProcessLog, log
-from .storage import StorageError
+from .storage import ride_out
 
 RUNTIME_PACKAGES_VARIABLE = "_F_RUNTIME_PACKAGES"
 _COMPARED_PACKAGES = ("flytekitplugins-multigpu", "flytekit", "torch", "horovod")
@@ -65,13 +67,15 @@ async def _install_bundle(pod: Pod) -> Installed | None:
     if fast_execute is None:
         return None
     pod.step = "fetching the code"
+    uri, destination, limit = fast_execute.uri, fast_execute.dest_dir or "", pod.settings.limits.startup
     try:
-        answer = await pod.storage.call(
-            "install", fast_execute.uri, fast_execute.dest_dir or "", limit=pod.settings.limits.startup
+        answer = await ride_out(
+            lambda: pod.storage.call("install", uri, destination, limit=limit), Outage("fetch the task's code")
         )
-    except StorageError as error:
+    except (BundleError, StoreError) as error:
         summary = f"pod {pod.identity.name} could not get the task's code: {error}"
-        failure = Failure("BundleError", summary, recoverable=error.recoverable, origin="system", pod=pod.identity.name)
+        recoverable = not isinstance(error, BundleError) or error.recoverable
+        failure = Failure("BundleError", summary, recoverable=recoverable, origin="system", pod=pod.identity.name)
         raise Failed(failure) from error
     installed = Installed(**json.loads(answer or "{}"))
     pod.code_environment = fast_execute.environment(installed, os.environ)

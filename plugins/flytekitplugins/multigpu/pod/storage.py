@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from ..settings.values import format_duration
+from ..storage.errors import StoreError, Unavailable
+from ..storage.outage import ANSWER_TIMEOUT, Outage
 from . import storage_worker
 from .logs import ProcessLog
 from .spawner import Spawner, Worker
-from .storage_worker import StorageReply, StorageRequest
+from .storage_worker import Operation, StorageBegan, StorageReply, StorageRequest
+
+T = TypeVar("T")
 
 OPERATION_LIMIT = 60.0
-
-
-class StorageError(Exception):
-    def __init__(self, message: str, *, recoverable: bool = True) -> None:
-        super().__init__(message)
-        self.recoverable = recoverable
+_IMPORT_LIMIT = 600.0
 
 
 class Storage:
@@ -27,24 +28,38 @@ class Storage:
         self._starting = asyncio.Lock()
         self._listener: asyncio.Task[None] | None = None
         self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[StorageReply]] = {}
+        self._began: dict[int, asyncio.Future[None]] = {}
+        self._answers: dict[int, asyncio.Future[StorageReply]] = {}
 
-    async def call(self, operation: str, uri: str, text: str = "", *, limit: float = OPERATION_LIMIT) -> str | None:
-        """Raises StorageError."""
-        worker = await self._running_worker()
+    async def call(
+        self,
+        operation: Operation,
+        uri: str,
+        text: str = "",
+        *,
+        limit: float = OPERATION_LIMIT,
+        outage: Outage | None = None,
+    ) -> str | None:
+        """Raises StoreError, or BundleError from an install. `outage` is told if the answer is slow to come."""
+        worker, loop = await self._running_worker(), asyncio.get_running_loop()
         request = StorageRequest(next(self._ids), operation, uri, text)
-        self._waiting[request.id] = answer = asyncio.get_running_loop().create_future()
+        self._began[request.id] = began = loop.create_future()
+        self._answers[request.id] = answer = loop.create_future()
         worker.link.send(request)
         try:
-            await asyncio.wait([answer], timeout=limit)
+            # The time that the process takes to import its libraries is not the store's.
+            await asyncio.wait([began, answer], timeout=_IMPORT_LIMIT, return_when=asyncio.FIRST_COMPLETED)
+            first_wait = min(limit, 2 * ANSWER_TIMEOUT)
+            await asyncio.wait([answer], timeout=first_wait)
+            if outage and not answer.done():
+                outage.announce(_silence(first_wait))
+            await asyncio.wait([answer], timeout=limit - first_wait)
         finally:
-            del self._waiting[request.id]
+            del self._began[request.id], self._answers[request.id]
         if not answer.done():
-            raise StorageError(f"the blob store did not answer within {format_duration(limit)}")
+            raise Unavailable(_silence(limit))
         reply: StorageReply = answer.result()
-        if reply.error is not None:
-            raise StorageError(reply.error, recoverable=reply.recoverable)
-        return reply.text
+        return reply.result()
 
     async def _running_worker(self) -> Worker:
         async with self._starting:
@@ -58,13 +73,31 @@ class Storage:
 
     async def _listen(self, worker: Worker) -> None:
         async for reply in worker.link:
-            if isinstance(reply, StorageReply):
+            if isinstance(reply, StorageBegan) and reply.id in self._began:
+                self._began[reply.id].set_result(None)
+            elif isinstance(reply, StorageReply):
                 self._answer(reply)
         self._worker = None
         worker.link.close()
-        for id in self._waiting:
-            self._answer(StorageReply(id, error="the process that talks to the blob store died"))
+        for id in self._answers:
+            self._answer(StorageReply.of_error(id, Unavailable("the process that talks to the blob store died")))
 
     def _answer(self, reply: StorageReply) -> None:
-        if (waiting := self._waiting.get(reply.id)) and not waiting.done():
-            waiting.set_result(reply)
+        if (answer := self._answers.get(reply.id)) and not answer.done():
+            answer.set_result(reply)
+
+
+async def ride_out(operation: Callable[[], Awaitable[T]], outage: Outage) -> T:
+    """Repeats `operation` for as long as `outage` allows. Raises StoreError."""
+    while True:
+        try:
+            result = await operation()
+        except StoreError as error:
+            await asyncio.sleep(outage.pause_after(error))
+        else:
+            outage.end()
+            return result
+
+
+def _silence(seconds: float) -> str:
+    return f"it has not answered within {format_duration(seconds)}"

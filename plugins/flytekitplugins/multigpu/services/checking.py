@@ -19,7 +19,7 @@ from ..pod.context import Pod
 from ..pod.logs import ProcessLog, log
 from ..pod.ranks import Rank
 from ..pod.service import Service
-from ..pod.storage import StorageError
+from ..storage.errors import StoreError
 from ..wire import Message
 from .check_runner import CheckRunner, Crashed, hear, supervised
 from .probing import Probing
@@ -149,7 +149,7 @@ class Checking(Service):
         error = None
         try:
             await self.pod.storage.call("probe", self._context.blob_prefix, limit=_BLOB_STORE_LIMIT)
-        except StorageError as refusal:
+        except StoreError as refusal:
             error = str(refusal)
         return [replace(blob_store.judge(self._context, error), check=catalogue.BLOB_STORE.name)]
 

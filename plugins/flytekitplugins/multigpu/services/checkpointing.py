@@ -18,8 +18,8 @@ from ..gang.messages import MPI_LAUNCHER_INDEX, Progressed, RankFinished, Ready,
 from ..pod.context import Pod
 from ..pod.ranks import Rank
 from ..pod.service import Service
-from ..pod.storage import StorageError
 from ..settings.job import VERDICT_TIME
+from ..storage.errors import StoreError
 from .checkpoint_round import CheckpointRound
 
 _PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
@@ -90,7 +90,7 @@ class Checkpointing(Service):
             await asyncio.wait([cleared], timeout=_NOTE_LIMIT)
 
     async def _note(self, uri: str, text: str) -> None:
-        with contextlib.suppress(StorageError):
+        with contextlib.suppress(StoreError):
             await self.pod.storage.call("write", uri, text)
 
 

@@ -41,10 +41,11 @@ def pauses(first: float = 0.25, longest: float = _LONGEST_PAUSE) -> Iterator[flo
 class Outage:
     """One piece of work's wait for the store: how long it has lasted, and what the log has been told."""
 
-    def __init__(self, purpose: str, timeout: float = OUTAGE_TIMEOUT) -> None:
+    def __init__(self, purpose: str, timeout: float = OUTAGE_TIMEOUT, refusal_timeout: float = REFUSAL_TIMEOUT) -> None:
         """`purpose` completes "Waiting for the blob store, to …"."""
         self._purpose = purpose
         self._timeout = timeout
+        self._refusal_timeout = refusal_timeout
         self._pauses = pauses()
         self._began = self._refused_since = math.inf
         self._next_notice = 0.0
@@ -58,7 +59,7 @@ class Outage:
         now = time.monotonic()
         self._began = min(self._began, now)
         self._refused_since = min(self._refused_since, now) if isinstance(error, Refused) else math.inf
-        is_over = now - self._began >= self._timeout or now - self._refused_since >= REFUSAL_TIMEOUT
+        is_over = now - self._began >= self._timeout or now - self._refused_since >= self._refusal_timeout
         if is_over or not isinstance(error, Refused | Unavailable):
             raise error
         self.announce(str(error))
@@ -72,7 +73,7 @@ class Outage:
     def end(self) -> None:
         if self._next_notice:
             self._next_notice = 0.0
-            log.info(f"The blob store answers again, and this pod could {self._purpose}.")
+            log.info("The blob store answers again.")
 
 
 def ride_out(
