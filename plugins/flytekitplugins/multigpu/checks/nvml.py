@@ -19,6 +19,15 @@ _BROKEN = (
     pynvml.NVML_ERROR_IRQ_ISSUE,
     pynvml.NVML_ERROR_INSUFFICIENT_POWER,
 )
+# What a healthy GPU, an older driver or a container without the privilege answers.
+_ABSENT = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+)
 
 
 class NoGpus(Exception):
@@ -27,6 +36,10 @@ class NoGpus(Exception):
 
 class NoDriver(NoGpus):
     pass
+
+
+class UnknownOrder(NoGpus):
+    """There are GPUs, but not which of them the ranks will see."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,7 @@ def judge(gpu: Gpu, error: Any) -> Finding:
         return failed(f"{gpu}: NVML says '{error}'", REPLACE_NODE)
     if error.value == pynvml.NVML_ERROR_CORRUPTED_INFOROM:
         return warned(f"{gpu} has a corrupted infoROM, which does not affect its work")
-    return skipped(f"NVML says '{error}'")
+    return (skipped if error.value in _ABSENT else warned)(f"NVML says '{error}'")
 
 
 def _open(index: int) -> list[Gpu]:
@@ -120,7 +133,9 @@ def _select(gpus: list[Gpu], wanted: str) -> list[Gpu]:
     entries = [entry.strip() for entry in wanted.split(",")]
     mixed = len({gpu.model for gpu in gpus if gpu.model}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     if mixed and entries[0].isdecimal() and not {str(number) for number in range(len(gpus))} <= set(entries):
-        raise NoGpus("CUDA and NVML number unlike GPUs differently. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs")
+        raise UnknownOrder(
+            "CUDA and NVML number unlike GPUs differently. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs"
+        )
     chosen: dict[tuple[int, str], Gpu] = {}
     for entry in entries:
         if entry.isdecimal():

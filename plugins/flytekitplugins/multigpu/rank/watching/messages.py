@@ -14,6 +14,8 @@ DOORBELL = "doorbell"
 TALLY = "tally"
 # One file for each process that dumps its stacks on STACK_SIGNAL.
 DUMPS = "dumps"
+# One file for each process, which it touches when a call that it waits for is answered.
+ANSWERS = "answers"
 # Ignored by default, so it cannot kill a process that has no handler for it.
 STACK_SIGNAL = signal.SIGURG
 BEAT_VARIABLE = "_FLYTE_MULTIGPU_BEAT"
@@ -36,6 +38,8 @@ class RankStatus(Message):
     waiting: bool | None = None
     """Whether it was waiting for its peers at this instant. None where that cannot be seen."""
     uses_cuda: bool = False
+    callers: tuple[int, ...] = ()
+    """The processes whose calls to remote services it waits for."""
 
 
 @dataclass(frozen=True)

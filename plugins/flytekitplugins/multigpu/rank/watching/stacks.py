@@ -14,6 +14,7 @@ from typing import Any
 
 import wrapt
 
+from . import answers
 from .messages import DUMPS, STACK_SIGNAL
 from .threads import frames_by_thread
 
@@ -47,7 +48,9 @@ class _InstallsWhenUnpickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The child may be another interpreter, without this package.
-        code = f"try: __import__({__name__!r}, fromlist='_').install({self._directory!r})\nexcept Exception: pass"
+        modules = (__name__, answers.__name__)
+        calls = "; ".join(f"__import__({name!r}, fromlist='_').install({self._directory!r})" for name in modules)
+        code = f"try: {calls}\nexcept Exception: pass"
         return exec, (code, {})
 
 

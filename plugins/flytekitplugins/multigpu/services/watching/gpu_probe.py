@@ -18,29 +18,40 @@ class GpusBusy(wire.Message):
 
     count: int = 0
     unreadable: str = ""
+    absent: str = ""
+    """Why there is no GPU to look at."""
 
 
-def main(channel: child.Channel) -> None:
+def look() -> GpusBusy:
     try:
         import pynvml
 
         from ...checks import nvml
+    except ImportError as error:
+        return GpusBusy(absent=str(error))
+    try:
+        gpus = nvml.visible()
+    except nvml.UnknownOrder as reason:
+        return GpusBusy(unreadable=str(reason))
+    except (nvml.NoGpus, pynvml.NVMLError_DriverNotLoaded) as reason:
+        return GpusBusy(absent=str(reason))
+    except pynvml.NVMLError as error:
+        return GpusBusy(unreadable=f"NVML says '{error}'")
+    count, problem = 0, None
+    for gpu in gpus:
+        problem = gpu.error or problem
+        try:
+            count += not gpu.error and pynvml.nvmlDeviceGetUtilizationRates(gpu.handle).gpu >= BUSY_PERCENT
+        except pynvml.NVMLError as error:
+            problem = error
+    return GpusBusy(count, f"NVML says '{problem}'" if problem else "")
 
-        gpus = [gpu.handle for gpu in nvml.visible() if gpu.error is None]
-    except Exception:
-        return  # No driver, so no GPU.
 
-    def look() -> GpusBusy:
-        count, unreadable = 0, ""
-        for gpu in gpus:
-            try:
-                count += pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu >= BUSY_PERCENT
-            except pynvml.NVMLError as error:
-                unreadable = str(error)
-        return GpusBusy(count, unreadable)
-
+def main(channel: child.Channel) -> None:
     with contextlib.suppress(OSError):
         for _ in channel:
-            first = look()
+            if (first := look()).absent:
+                channel.send(first)
+                return
             time.sleep(_INTERVAL)
             channel.send(max(first, look(), key=lambda answer: answer.count))

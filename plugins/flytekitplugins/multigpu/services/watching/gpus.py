@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 
 from ...pod.context import Pod
-from ...pod.logs import ProcessLog, log
+from ...pod.logs import ProcessLog
 from . import gpu_probe
+
+_ANSWER_TIMEOUT = 20.0
 
 
 class GpuActivity:
@@ -16,6 +19,8 @@ class GpuActivity:
         self._wanted = asyncio.Event()
         self._probing: asyncio.Task[None] | None = None
         self._busy = 0
+        self._last = gpu_probe.GpusBusy()
+        self._asked_at: float | None = None
 
     def busy(self) -> int:
         """How many GPUs worked at the last look. Asks for the next look, and never waits for it."""
@@ -24,18 +29,23 @@ class GpuActivity:
         busy, self._busy = self._busy, 0
         return busy
 
+    def unreadable(self, *, uses_cuda: bool) -> str:
+        """Why a rank's work on a GPU would not show, if it would not."""
+        if self._asked_at is not None and time.monotonic() - self._asked_at > _ANSWER_TIMEOUT:
+            return "NVML does not answer"
+        return self._last.unreadable or (self._last.absent if uses_cuda else "")
+
     async def _probe(self) -> None:
         with contextlib.suppress(OSError):
             output = ProcessLog("gpu probe", quiet=True)
             probe = await self._pod.spawner.start(gpu_probe.__name__, "gpu-probe", output, lasting=True)
-            warned = False
-            while await self._wanted.wait():
+            while not self._last.absent and await self._wanted.wait():
                 self._wanted.clear()
+                self._asked_at = time.monotonic()
                 probe.link.send(gpu_probe.GpusBusy())
                 if not isinstance(answer := await probe.link.receive(), gpu_probe.GpusBusy):
                     break
-                self._busy = answer.count
-                if answer.unreadable and not warned:
-                    warned = True
-                    log.warning(f"Cannot read a GPU's utilisation ({answer.unreadable}): only CPU and I/O show work.")
+                self._busy, self._last, self._asked_at = answer.count, answer, None
             probe.link.close()
+        if not self._last.absent:
+            self._last, self._asked_at = gpu_probe.GpusBusy(unreadable="the process that asks NVML has ended"), None

@@ -1,4 +1,4 @@
-"""The kernel's counters that psutil lacks. Where one cannot be read, it reads as nothing."""
+"""The kernel's counters that psutil lacks. One that cannot be read is None, never zero."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import time
 import psutil
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP = 4, 20, 0x301
-_INET_DIAG_INFO = 2
+_DONE, _INET_DIAG_INFO = 3, 2
 _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 10)  # Neither TIME_WAIT nor LISTEN.
 _HEADER_SIZE, _INODE_OFFSET, _ATTRIBUTES_OFFSET, _BYTES_ACKED_OFFSET = 16, 84, 88, 120
 
@@ -54,11 +54,19 @@ def thread_seconds(pid: int) -> dict[int, tuple[float, float]]:
     return seconds
 
 
-def io_bytes(pid: int, thread: int | None = None) -> tuple[int, int]:
+def io_bytes(pid: int, thread: int | None = None) -> tuple[int, int] | None:
     """Read and written, by calls and through memory maps."""
     fields = _read(f"/proc/{pid}/task/{thread}/io" if thread else f"/proc/{pid}/io")
     counts = dict(zip(fields[::2], map(int, fields[1::2]), strict=False))
-    return counts.get(b"rchar:", 0) + counts.get(b"read_bytes:", 0), counts.get(b"wchar:", 0)
+    if b"rchar:" not in counts:
+        return None
+    return counts[b"rchar:"] + counts.get(b"read_bytes:", 0), counts.get(b"wchar:", 0)
+
+
+def is_alive(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def open_files(pid: int) -> list[str]:
@@ -73,17 +81,20 @@ def sockets_of(pid: int) -> set[int]:
     return {int(target[8:-1]) for target in open_files(pid) if target.startswith("socket:[")}
 
 
-def tcp_bytes() -> dict[int, int]:
-    """By socket inode, as `ss` shows them. `send` and `recv` count toward no process's I/O."""
-    moved: dict[int, int] = {}
-    if sys.platform == "linux":
-        for family in (socket.AF_INET, socket.AF_INET6):
-            with contextlib.suppress(OSError, struct.error):
-                _ask_for_tcp_bytes(family, moved)
+def tcp_bytes() -> dict[int, tuple[int, int]] | None:
+    """Sent and received, by socket inode, as `ss` shows them. `send` and `recv` count toward no process's I/O."""
+    if sys.platform != "linux":
+        return None
+    moved: dict[int, tuple[int, int]] = {}
+    try:
+        for family in (socket.AF_INET, *[socket.AF_INET6] * os.path.exists("/proc/net/tcp6")):
+            _ask_for_tcp_bytes(family, moved)
+    except (OSError, struct.error):
+        return None
     return moved
 
 
-def _ask_for_tcp_bytes(family: int, moved: dict[int, int]) -> None:
+def _ask_for_tcp_bytes(family: int, moved: dict[int, tuple[int, int]]) -> None:
     with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(0.2)
         request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _OPEN_STATES)
@@ -93,12 +104,15 @@ def _ask_for_tcp_bytes(family: int, moved: dict[int, int]) -> None:
             while start < len(data):
                 length, kind = struct.unpack_from("=IH", data, start)
                 if kind != _SOCK_DIAG_BY_FAMILY:
+                    (error,) = struct.unpack_from("=i", data, start + _HEADER_SIZE)
+                    if kind != _DONE or error:
+                        raise OSError(-error, os.strerror(-error))
                     return
                 at = start + _ATTRIBUTES_OFFSET
                 while at < start + length:
                     size, attribute = struct.unpack_from("=HH", data, at)
                     if attribute == _INET_DIAG_INFO and size >= 4 + _BYTES_ACKED_OFFSET + 16:
                         (inode,) = struct.unpack_from("=I", data, start + _INODE_OFFSET)
-                        moved[inode] = sum(struct.unpack_from("=QQ", data, at + 4 + _BYTES_ACKED_OFFSET))
+                        moved[inode] = struct.unpack_from("=QQ", data, at + 4 + _BYTES_ACKED_OFFSET)
                     at += max(4, (size + 3) & ~3)
                 start += (length + 3) & ~3

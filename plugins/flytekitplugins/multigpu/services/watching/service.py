@@ -17,6 +17,7 @@ from ...pod.logs import log
 from ...pod.ranks import Rank
 from ...pod.service import Service
 from ...rank.watching.messages import (
+    ANSWERS,
     BEAT_VARIABLE,
     BUFFER_VARIABLES,
     COLLECTIVE_CHOSEN_VARIABLE,
@@ -33,12 +34,13 @@ from .desk import Desk
 from .family import Families
 from .gpus import GpuActivity
 from .tracker import Tracker
-from .work import GPU
+from .work import CALLS, GPU, IO, NETWORK
 
 _SHORTEST_WINDOW = 0.45
 # Measuring gets at most this share of a core, unless the limits are too short for that.
 _MEASURING_SHARE = 0.003
 _TIDYING_INTERVAL = 60.0
+_SOURCES = {IO: "/proc/PID/io is absent or closed", NETWORK: "the kernel refuses netlink's sock_diag"}
 
 
 class Watching(Service):
@@ -72,6 +74,9 @@ class Watching(Service):
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
         self._round, self._outline, self._families = start.round, None, Families()
         self._trackers = {rank.number: Tracker(rank, self.pod.settings, self._now()) for rank in ranks}
+        for kind, counters in ((IO, kernel.io_bytes(os.getpid())), (NETWORK, kernel.tcp_bytes())):
+            if counters is None:
+                self._warn_of_unreadable(kind)
 
     def from_rank(self, rank: Rank, message: Message) -> None:
         tracker = self._trackers.get(rank.number)
@@ -155,16 +160,30 @@ class Watching(Service):
             if tracker.pid:
                 own = children.get(tracker.rank.number, [])
                 kinds = tracker.meter.measure(time.monotonic(), tracker.pid, own, tcp_bytes)
+                if tracker.calls.measure(tracker.pid, own, tracker.status.callers, tcp_bytes, tracker.meter):
+                    kinds.append(CALLS)
                 tracker.worked(now, [*kinds, GPU] if on_gpu else kinds)
+                why = self._gpus.unreadable(uses_cuda=tracker.status.uses_cuda)
+                tracker.unreadable = [*tracker.meter.unreadable, *[GPU] * bool(why)]
+                for kind in tracker.unreadable:
+                    self._warn_of_unreadable(kind, why if kind == GPU else "")
         affordable = (time.thread_time() - began) / _MEASURING_SHARE
         self._next_measure = now + max(min(_SHORTEST_WINDOW, 2 * self._settle), min(affordable, self._settle))
+
+    def _warn_of_unreadable(self, kind: str, why: str = "") -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            log.warning(
+                f"Cannot read the ranks' use of {kind} ({why or _SOURCES[kind]}). A rank that shows no work may still "
+                "do some, so it gets the `collective` limit instead of `hang`."
+            )
 
     def _tidy(self, now: float) -> None:
         """Each fork leaves a file, and a job may fork without end."""
         self._next_tidying = now + _TIDYING_INTERVAL
         for tracker in self._trackers.values():
             with contextlib.suppress(OSError):
-                for file in (tracker.rank.directory / DUMPS).iterdir():
+                for file in [file for name in (DUMPS, ANSWERS) for file in tracker.rank.directory.glob(f"{name}/*")]:
                     try:
                         os.kill(int(file.name), 0)
                     except ProcessLookupError:

@@ -11,9 +11,11 @@ import psutil
 
 from ...gang.hangs.reports import Condition, RankState, Section, settle_time
 from ...pod.ranks import Rank
-from ...rank.watching.messages import TALLY, GroupJoined, RankStatus
+from ...rank.watching.messages import ANSWERS, TALLY, GroupJoined, RankStatus
 from ...sections import SECTIONS, OpenSection, open_sections
 from ...settings.platform import Settings
+from . import kernel
+from .calls import CallMeter
 from .work import LIKE_SPINNING, WorkMeter
 
 _SILENCE = 1.5
@@ -29,6 +31,9 @@ class Tracker:
         self._silence = 2 * settings.beat_interval + _SILENCE
         self._longest_silent_work = limits.collective
         self.meter = WorkMeter(span=min(60.0, max(2.0, min(limits.hang, limits.idle) / 10)))
+        self.calls = CallMeter(rank.directory / ANSWERS)
+        self.unreadable: list[str] = []
+        """The kinds of work that would not show."""
         self.status = RankStatus()
         self.stacks: str | None = None
         self.reporter_thread = 0
@@ -93,7 +98,7 @@ class Tracker:
     def read_sections(self, now: float) -> None:
         innermost = {}
         for section in sorted(open_sections(self.rank.directory / SECTIONS), key=lambda section: section.serial):
-            if not self.rank.reported and _is_alive(section.pid):
+            if not self.rank.reported and kernel.is_alive(section.pid):
                 innermost[section.pid, section.thread] = section
         if innermost or self.sections:
             self._in_section_at = now
@@ -106,10 +111,14 @@ class Tracker:
         spins = any(wait.spins for wait in waits) and not self.status.runs_on
         worked_at = self._worked_without_spinning_at if spins else self._worked_at
         sections = [Section(section.name, section.limit, now - since) for section, since in self.sections.items()]
+        quiet, work = now - max(self.moved_at, worked_at), self._work if worked_at > self.moved_at else ""
+        may_work_unseen = self.unreadable and not waits and condition not in ("stopped", "finished")
+        if may_work_unseen and self._settle <= quiet < self._longest_silent_work:
+            quiet, work = 0.0, f"or may be: its use of {' and '.join(self.unreadable)} cannot be read"
         return RankState(
             self.rank.number,
             still=round(now - self.moved_at, 3),
-            quiet=round(now - max(self.moved_at, worked_at), 3),
+            quiet=round(quiet, 3),
             since_lone_work=round(now - self._worked_alone_at, 3),
             since_section=round(now - self._in_section_at, 3),
             condition=condition,
@@ -119,7 +128,7 @@ class Tracker:
             entered=self.status.entered,
             section=max(sections, key=lambda section: section.limit - section.age, default=None),
             collectives=self._collectives(),
-            work=self._work if worked_at > self.moved_at else "",
+            work=work,
         )
 
     def _condition(self, now: float) -> Condition:
@@ -140,10 +149,4 @@ class Tracker:
 def is_stopped(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return False
-
-
-def _is_alive(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False

@@ -13,7 +13,7 @@ from . import kernel
 CPU, STARVED = "CPU", "waiting for a CPU"
 CHILD_CPU, CHILD_STARVED = "CPU in child processes", "child processes waiting for a CPU"
 IO, WRITING, NETWORK = "I/O", "writing", "network"
-GPU = "GPU"
+GPU, CALLS = "GPU", "calls to a service"
 # What spinning in a collective causes too.
 LIKE_SPINNING = frozenset({CPU, STARVED, GPU})
 
@@ -29,6 +29,7 @@ THRESHOLDS = {
 }
 
 _Counters = dict[tuple[str, int], float]
+TcpBytes = Mapping[int, tuple[int, int]] | None
 
 
 class WorkMeter:
@@ -39,6 +40,8 @@ class WorkMeter:
         self.machinery_sockets: set[int] = set()
         self.dumped_bytes = 0
         """What the processes wrote because they were asked for their stacks."""
+        self.unreadable: list[str] = []
+        """The kinds of work that the last measurement could not have seen."""
         self._machinery: dict[int, tuple[float, int]] = {}
         self._last: tuple[float, _Counters] | None = None
         self._recent: collections.deque[tuple[float, dict[str, float]]] = collections.deque()
@@ -47,7 +50,7 @@ class WorkMeter:
         self._last = None
         self._recent.clear()
 
-    def measure(self, now: float, pid: int, children: Sequence[int], tcp_bytes: Mapping[int, int]) -> list[str]:
+    def measure(self, now: float, pid: int, children: Sequence[int], tcp_bytes: TcpBytes) -> list[str]:
         """The kinds of work since the last call."""
         counters = self._read(pid, children, tcp_bytes)
         last, self._last = self._last, (now, counters)
@@ -70,24 +73,29 @@ class WorkMeter:
             if amounts[kind] >= rate * elapsed and sum(earlier[kind] for _, earlier in self._recent) >= rate * span
         ]
 
-    def _read(self, rank_pid: int, children: Sequence[int], tcp_bytes: Mapping[int, int]) -> _Counters:
+    def _read(self, rank_pid: int, children: Sequence[int], tcp_bytes: TcpBytes) -> _Counters:
         # Sums over the family, because a child's counts pass to its parent when it is reaped.
         counters: _Counters = collections.defaultdict(float)
+        self.unreadable = [NETWORK] if tcp_bytes is None else []
         for pid in (rank_pid, *children):
             is_rank = pid == rank_pid
             with contextlib.suppress(psutil.Error):
                 own, reaped = kernel.cpu_seconds(pid)
                 counters[CPU if is_rank else CHILD_CPU, 0] += own
                 counters[CHILD_CPU, 0] += reaped
-            counters[IO, 0] += sum(kernel.io_bytes(pid))
-            counters[WRITING, pid] = kernel.io_bytes(pid, pid)[1]
+            if moved := kernel.io_bytes(pid):
+                counters[IO, 0] += sum(moved)
+            elif IO not in self.unreadable and kernel.is_alive(pid):
+                self.unreadable.append(IO)
+            counters[WRITING, pid] = (kernel.io_bytes(pid, pid) or (0, 0))[1]
             for thread, (ran, queued) in kernel.thread_seconds(pid).items():
                 if is_rank and thread in self.machinery_threads:
-                    self._machinery[thread] = (ran, sum(kernel.io_bytes(pid, thread)))
+                    self._machinery[thread] = (ran, sum(kernel.io_bytes(pid, thread) or ()))
                 else:
                     counters[STARVED if is_rank else CHILD_STARVED, thread] = ran + queued
-            for inode in kernel.sockets_of(pid) - self.machinery_sockets if tcp_bytes else ():
-                counters[NETWORK, inode] = tcp_bytes.get(inode, 0)
+            if tcp_bytes:
+                for inode in kernel.sockets_of(pid) - self.machinery_sockets:
+                    counters[NETWORK, inode] = sum(tcp_bytes.get(inode, ()))
         counters[CPU, 0] -= sum(ran for ran, _ in self._machinery.values())
         counters[IO, 0] -= sum(moved for _, moved in self._machinery.values())
         return counters

@@ -1,0 +1,82 @@
+"""The commits of elastic Horovod on a pod's disk."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+_CALLS_KEPT = 4
+
+Writer = Callable[[BinaryIO], object]
+
+
+class Commit(NamedTuple):
+    call: int
+    """Which call of a function under `@hvd.elastic.run` made it."""
+    round: int
+    serial: int
+
+
+class CommitFiles:
+    """One rank of the pod writes. A commit that still waits for the disk gives way to a newer one."""
+
+    def __init__(self, directory: Path, on_written: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
+        self._directory = directory
+        self._on_written, self._on_error = on_written, on_error
+        self._changed = threading.Condition()
+        self._waiting: dict[int, tuple[Commit, Writer]] = {}
+        self._is_writing = False
+
+    def path(self, commit: Commit) -> Path:
+        return self._directory / ("-".join(map(str, commit)) + ".pt")
+
+    def newest(self, call: int) -> Commit | None:
+        return max((commit for commit in self._stored() if commit.call == call), default=None)
+
+    def write(self, commit: Commit, writer: Writer, timeout: float | None) -> None:
+        """Goes on in the background after `timeout`."""
+        with self._changed:
+            self._waiting[commit.call] = commit, writer
+            if self._is_writing:
+                timeout = None if timeout is None else 0
+            else:
+                self._is_writing = True
+                threading.Thread(target=self._write_waiting, name="multigpu-commits", daemon=True).start()
+            self._changed.wait_for(lambda: not self._is_writing, timeout)
+
+    def store(self, commit: Commit, writer: Writer) -> None:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        draft = self._directory / "draft"
+        try:
+            with draft.open("wb") as file:
+                writer(file)
+            # To a new name: ext4 flushes a file that replaces another.
+            draft.rename(self.path(commit))
+        finally:
+            draft.unlink(missing_ok=True)
+        stored = self._stored()
+        kept = sorted({each.call for each in stored})[-_CALLS_KEPT:]
+        for each in stored:
+            if each != commit and (each.call == commit.call or each.call not in kept):
+                self.path(each).unlink()
+
+    def _stored(self) -> list[Commit]:
+        return [Commit(*map(int, path.stem.split("-"))) for path in self._directory.glob("*.pt")]
+
+    def _write_waiting(self) -> None:
+        while True:
+            with self._changed:
+                if not self._waiting:
+                    self._is_writing = False
+                    self._changed.notify_all()
+                    return
+                commit, writer = self._waiting.pop(min(self._waiting))
+            try:
+                self.store(commit, writer)
+                self._on_written()
+            except Exception as error:
+                with contextlib.suppress(OSError):
+                    self._on_error(error)

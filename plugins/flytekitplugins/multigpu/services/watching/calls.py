@@ -1,0 +1,49 @@
+"""Evidence that a rank's calls to remote services are being answered, however small they are."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import psutil
+
+from . import kernel
+from .work import TcpBytes, WorkMeter
+
+
+class CallMeter:
+    def __init__(self, notes: Path) -> None:
+        self._notes = notes
+        self._noted_at = 0
+        self._received: dict[int, tuple[int, int]] = {}
+        """By socket: the process, and its bytes."""
+
+    def measure(
+        self, pid: int, children: Sequence[int], callers: Collection[int], tcp_bytes: TcpBytes, meter: WorkMeter
+    ) -> bool:
+        """Whether an answer has come since the last call. `callers` are the processes that the rank waits for."""
+        awaited = [child for child in children if _descends(child, set(callers) - {pid})] if callers else []
+        noted_at = max(map(self._last_note, (pid, *awaited)))
+        is_noted, self._noted_at = noted_at > self._noted_at, max(noted_at, self._noted_at)
+        before, self._received = self._received, {}
+        for caller in (*awaited, *[pid] * (pid in callers)):
+            for inode in kernel.sockets_of(caller) - meter.machinery_sockets:
+                if tcp_bytes and inode in tcp_bytes:
+                    self._received[inode] = caller, tcp_bytes[inode][1]
+        has_received = any(count > before.get(inode, (0, count))[1] for inode, (_, count) in self._received.items())
+        # A program such as curl ends as soon as it has its answer.
+        has_ended = any(caller != pid and caller not in children for caller, _ in before.values())
+        return is_noted or has_received or has_ended
+
+    def _last_note(self, pid: int) -> int:
+        with contextlib.suppress(OSError):
+            return (self._notes / str(pid)).stat().st_mtime_ns
+        return 0
+
+
+def _descends(pid: int, ancestors: Collection[int]) -> bool:
+    with contextlib.suppress(psutil.Error):
+        while ancestors and pid and pid not in ancestors:
+            pid = psutil.Process(pid).ppid()
+    return pid in ancestors
