@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ...gang.hangs.reports import WORLD, Wait, pack_ranks
+from .. import collectives
 from .progress import Progress
 
 MOST_FRUITLESS_RESETS = 3
@@ -100,6 +101,7 @@ class HorovodHooks:
                 setattr(library, name, self._recording(found[1] or found[2], function))
         library.horovod_torch_wait_and_clear, library.horovod_torch_reset = watched_wait, watched_reset
         self._progress.sources.append(self)
+        collectives.counters.append(lambda: {_label(each): count for each, count in self._submitted.copy().items()})
 
     def _recording(self, operation: str, submit: Callable[..., int]) -> Callable[..., int]:
         place = -3 if operation.endswith("reducescatter") else -1

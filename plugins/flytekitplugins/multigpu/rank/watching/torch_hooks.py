@@ -19,6 +19,7 @@ from typing import Any
 
 from ...gang.hangs.reports import WORLD, Wait, pack_ranks
 from ...settings.values import format_duration
+from .. import collectives
 from .messages import BUFFER_VARIABLES, COLLECTIVE_CHOSEN_VARIABLE, OUT_OF_THE_WAY
 from .progress import Progress
 from .threads import frames_by_thread
@@ -57,6 +58,7 @@ class TorchHooks:
     def install(self) -> None:
         self._hook_joining()
         self._progress.sources.append(self)
+        collectives.counters.append(self._begun_by_group)
         self._progress.optional("set torch's time limits", self._hook_limits)()
         self._progress.optional("watch torch's sends and receives", self._hook_transfers)()
 
@@ -231,6 +233,10 @@ class TorchHooks:
             calls = filter(_BLOCKING_CALL.fullmatch, self._calls_in_flight())
             waits += [Wait("call", call, spins="cpu" if on_gpu else "", allowance=allowance) for call in calls]
         return waits, entered
+
+    def _begun_by_group(self) -> dict[str, int]:
+        """Sends and receives make a group's counts differ between its ranks."""
+        return {name: self._sequence_number(group) for group, name in self._groups() if not self._transfers[name]}
 
     def _is_recorded_on_nccl(self, group: Any) -> bool:
         """Not for a group that has Gloo too, whose one collective may have been Gloo's."""
