@@ -41,12 +41,20 @@ class ProcessTree:
 
     def __init__(self) -> None:
         self.adopts_orphans = child.prctl(child.PR_SET_CHILD_SUBREAPER, 1)
+        self.adopting = asyncio.Lock()
+        """Held from `expect_adoption` to `adopt`."""
         self._running: dict[int, Process] = {}
         self._unclaimed: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def spawn(
-        self, command: Sequence[str], environment: Mapping[str, str], fds: Sequence[int], *, lasting: bool = False
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        fds: Sequence[int],
+        *,
+        lasting: bool = False,
+        stdin: int | None = None,
     ) -> Process:
         """`fds` become descriptors 1, 2 and so on. The process leads a session, out of reach of the terminal."""
         pid = os.posix_spawnp(
@@ -54,7 +62,9 @@ class ProcessTree:
             list(command),
             environment,
             file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
+                if stdin is None
+                else (os.POSIX_SPAWN_DUP2, stdin, 0),
                 *((os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds, start=1)),
             ],
             setsid=True,
@@ -71,6 +81,10 @@ class ProcessTree:
         if (status := dict(self._unclaimed).get(pid)) is not None:
             self._running.pop(pid)._status.set_result(status)
         return process
+
+    def orphans(self) -> list[psutil.Process]:
+        """What ranks that have exited left running."""
+        return [process for process in psutil.Process().children() if process.pid not in self._running]
 
     async def sweep(self, *, everything: bool = False) -> None:
         """Kills what the agent started, and all descendants, until none is left. Spares lasting processes."""
