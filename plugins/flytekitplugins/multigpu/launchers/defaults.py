@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..gang.messages import Start
-from ..gang.roster import LOOPBACK
 from ..pod import network
 from ..settings.platform import Settings
 
@@ -20,9 +19,11 @@ def thread_limit(settings: Settings, environ: Mapping[str, str]) -> dict[str, st
 
 
 def interfaces(start: Start, environ: Mapping[str, str], *gloo_variables: str) -> dict[str, str]:
-    """Each pod names its own route to the others. Left alone, Gloo goes by what the host name resolves to."""
+    """Each pod names its own route to the others, which for a pod alone is loopback.
+
+    Left alone, Gloo goes by what the host name resolves to, and NCCL listens on any interface but loopback.
+    """
     interface = network.interface_of(start.seat.address)
     if interface is None:
         return {}
-    nccl = {} if start.seat.address == LOOPBACK else {"NCCL_SOCKET_IFNAME": f"={interface}"}
-    return unless_set(environ, {**dict.fromkeys(gloo_variables, interface), **nccl})
+    return unless_set(environ, {**dict.fromkeys(gloo_variables, interface), "NCCL_SOCKET_IFNAME": f"={interface}"})

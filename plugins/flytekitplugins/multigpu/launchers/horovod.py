@@ -60,7 +60,7 @@ class HorovodLauncher(Launcher):
         environment = {"PATH": f"{directory}{os.pathsep}{os.defpath}"}
         output = ProcessLog("horovodrun", quiet="--verbose" not in command)
         driver = await pod.spawner.start(horovodrun.__name__, "horovodrun", output)
-        driver.link.send(horovodrun.RunHorovodrun(command, environment))
+        driver.link.send(horovodrun.RunHorovodrun(command, environment, loopback_only=request.address == LOOPBACK))
         answer = await driver.link.receive()
         driver.link.close()
         if not isinstance(answer, horovodrun.SlotsAssigned):

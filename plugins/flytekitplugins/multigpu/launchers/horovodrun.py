@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import os
 import signal
+import socketserver
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from .. import child, wire
+from ..gang.roster import LOOPBACK
 
 
 @dataclass(frozen=True)
 class RunHorovodrun(wire.Message):
     command: tuple[str, ...]
     environment: dict[str, str]
+    loopback_only: bool
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class SlotsAssigned(wire.Message):
 
 def main(channel: child.Channel) -> None:
     from horovod.runner import launch
+    from horovod.runner.http import http_server
 
     request = channel.receive(RunHorovodrun)
     os.environ.clear()
@@ -32,10 +37,18 @@ def main(channel: child.Channel) -> None:
     sys.argv = list(request.command)
     if shell := getattr(launch, "safe_shell_exec", None):
         shell.execute = _execute
+    if request.loopback_only:
+        http_server.find_port = _serve_on_loopback
     launch.run_commandline()
     channel.send(SlotsAssigned())
     while True:  # Its rendezvous server goes on in a thread, for the real ranks.
         signal.pause()
+
+
+def _serve_on_loopback(make_server: Callable[[tuple[str, int]], socketserver.TCPServer]) -> tuple[Any, int]:
+    """Horovod's own listens on every interface, and takes anybody's writes."""
+    server = make_server((LOOPBACK, 0))
+    return server, server.server_address[1]
 
 
 def _execute(command: str, *_: Any, **__: Any) -> int:
