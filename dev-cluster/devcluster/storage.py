@@ -20,7 +20,7 @@ from devcluster.waiting import wait_until
 class S3Endpoint:
     url: str
     access_key_id: str = "dev-cluster"
-    secret_access_key: str = dataclasses.field(default="dev-cluster", repr=False)
+    secret_access_key: str = dataclasses.field(default="any-key-will-do", repr=False)
     bucket: str = "dev-cluster"
 
     def environment(self) -> dict[str, str]:

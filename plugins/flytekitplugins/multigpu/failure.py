@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from .redaction import current_redactor
+
 MAX_DETAIL_CHARACTERS = 48_000
 MAX_SUMMARY_CHARACTERS = 1_000
 
@@ -15,6 +17,8 @@ ROLES: tuple[Role, ...] = ("bystander", "suspect", "cause")
 
 @dataclass(frozen=True)
 class Failure:
+    """Its text is redacted, from the process that makes it onwards."""
+
     code: str
     summary: str
     """One sentence: the cause, the rank and the pod."""
@@ -38,6 +42,9 @@ class Failure:
         object.__setattr__(self, "summary", shorten(self.summary, MAX_SUMMARY_CHARACTERS))
         object.__setattr__(self, "location", shorten(self.location, MAX_SUMMARY_CHARACTERS))
         object.__setattr__(self, "detail", shorten(self.detail, MAX_DETAIL_CHARACTERS))
+        hide = current_redactor().hide
+        object.__setattr__(self, "remedy", hide(self.remedy))
+        object.__setattr__(self, "notes", tuple(map(hide, self.notes)))
 
     def noting(self, *notes: str) -> Failure:
         return replace(self, notes=(*self.notes, *notes))
@@ -70,11 +77,14 @@ def setup_error(summary: str, remedy: str = "", *, detail: str = "", recoverable
 
 
 def shorten(text: str, limit: int) -> str:
-    """Keeps both ends: a traceback starts with the caller and ends with the error."""
-    if len(text) <= limit:
+    """Redacted, since half a secret is harder to find later. Keeps both ends: a trace has the caller and the error."""
+    if not text:
         return text
+    hide = current_redactor().hide
+    if len(text) <= limit:
+        return hide(text)
     kept = limit // 2 - 20
-    return f"{text[:kept]} [{len(text) - 2 * kept} characters cut] {text[-kept:]}"
+    return f"{hide(text, 0, kept)} [{len(text) - 2 * kept} characters cut] {hide(text, len(text) - kept)}"
 
 
 def name_ranks(ranks: Iterable[int], most: int = 8) -> str:

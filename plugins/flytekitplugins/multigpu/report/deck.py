@@ -67,6 +67,10 @@ def beside(existing: bytes, report: Report) -> bytes:
     return theirs[:tab_at] + tab + theirs[tab_at:pane_at] + pane + theirs[pane_at:]
 
 
+def has_report(existing: bytes) -> bool:
+    return _BEGIN in existing
+
+
 def _marked(markup: Html) -> bytes:
     return _BEGIN + markup.encode("ascii", "xmlcharrefreplace") + _END
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Annotated, Literal
 
 from .. import wire
 from ..failure import Failure, shorten
 from ..gang.health import Status
+from ..redaction import current_redactor
 
 VERSION = 1
 FILE_NAME = "multigpu-report.json"
 RUNNING_FILE_NAME = "multigpu-report-so-far.json"
 DECK_NAME = "deck.html"
 MAX_TEXT_CHARACTERS = 1_000
+# Readers go by these fields, and none holds text of the task's.
+_NEVER_REDACTED = {"kind", "outcome", "status", "fate", "origin", "release", "code"}
 
 Time = Annotated[float, "Seconds after the report's `started`, on the lead's clock."]
 EventKind = Literal[
@@ -210,7 +214,20 @@ class Report(wire.Message):
 
 
 def dump(value: object) -> str:
-    return json.dumps(value, default=vars, separators=(",", ":"))
+    """Redacted. The deck and the text are made from what this stores."""
+    hide = functools.cache(current_redactor().hide)
+
+    def redacted(item: object) -> object:
+        if isinstance(item, str):
+            return hide(item)
+        if isinstance(item, tuple | list):
+            return list(map(redacted, item))
+        if isinstance(item, dict) or is_dataclass(item):
+            fields = item if isinstance(item, dict) else vars(item)
+            return {name: each if name in _NEVER_REDACTED else redacted(each) for name, each in fields.items()}
+        return item
+
+    return json.dumps(redacted(value), separators=(",", ":"))
 
 
 def load(data: bytes) -> Report:

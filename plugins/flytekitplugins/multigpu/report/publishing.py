@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import secrets
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from .. import wire
@@ -18,15 +19,20 @@ Occasion = Literal["running", "ended", "ended-again", "ended-without-lead"]
 
 @dataclass(frozen=True)
 class Publication(wire.Message):
-    file: str
-    """Holds the report, which may be too large for a message. It is removed."""
+    packed: str
+    """The report, compressed to fit a message. Through a file, a full disk would cost it."""
     occasion: Occasion
+
+
+def order_for(report: model.Report, occasion: Occasion) -> str:
+    """The text that `publish` takes."""
+    packed = base64.b64encode(zlib.compress(model.dump(report).encode(), 1)).decode()
+    return wire.encode(Publication(packed, occasion)).decode()
 
 
 def publish(output_prefix: str, text: str) -> None:
     order = wire.decode_as(Publication, text.encode())
-    data = Path(order.file).read_bytes()
-    Path(order.file).unlink()
+    data = zlib.decompress(base64.b64decode(order.packed))
     if order.occasion == "running":
         blobs.write(blobs.join(output_prefix, model.RUNNING_FILE_NAME), data, "application/json")
         counters.warm_up()
@@ -34,7 +40,8 @@ def publish(output_prefix: str, text: str) -> None:
     report, uri = model.load(data), blobs.join(output_prefix, model.FILE_NAME)
     counts = order.occasion == "ended"
     if order.occasion == "ended-without-lead":
-        if blobs.read(uri) is not None:
+        if stored := blobs.read(uri):
+            _write_deck(output_prefix, model.load(stored), unless_there=True)
             return
         report = _continued(output_prefix, report)
         data = model.dump(report).encode()
@@ -52,9 +59,11 @@ def publish(output_prefix: str, text: str) -> None:
         job.result()
 
 
-def _write_deck(output_prefix: str, report: model.Report) -> None:
+def _write_deck(output_prefix: str, report: model.Report, *, unless_there: bool = False) -> None:
     uri = blobs.join(output_prefix, model.DECK_NAME)
-    blobs.write(uri, deck.beside(blobs.read(uri) or b"", report), "text/html")
+    existing = blobs.read(uri) or b""
+    if not (unless_there and deck.has_report(existing)):
+        blobs.write(uri, deck.beside(existing, report), "text/html")
 
 
 def _continued(output_prefix: str, own: model.Report) -> model.Report:

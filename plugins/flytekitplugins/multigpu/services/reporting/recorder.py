@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
 
@@ -20,18 +19,22 @@ from ...gang.roster import Roster
 from ...pod.context import Pod
 from ...pod.logs import log
 from ...pod.witness import Witness
+from ...redaction import current_redactor
 from ...report import lines, model
 from ...report.messages import Diary
 from ...report.model import Check, Event, Report
 from ...report.observer import Observer
-from ...report.publishing import Occasion, Publication
+from ...report.publishing import Occasion, order_for
 from ...settings.job import VERDICT_TIME
 from ...storage import blobs
+from ...storage.errors import Unavailable
+from ...storage.outage import pauses
 from .safety import harmless
 from .stream import Stream
 
 # The most by which a store that does not answer can put off the job's end.
-PATIENCE = 5.0
+PATIENCE = 30.0
+_RETRY_INTERVAL = 5.0
 _MOST_CHECKS = 64
 # How soon news is stored, for the case that the lead is lost. A large job's report takes longer to write.
 _SOON, _SOON_PER_POD, _EVENTUALLY = 1.0, 0.03, 60.0
@@ -48,7 +51,6 @@ class Recorder(Witness):
         self._observer: Observer | None = None
         self._stream: Stream | None = None
         self._due = self._last_moment = math.inf
-        self._serials = itertools.count()
         self._interim: asyncio.Task[None] | None = None
         self._final: asyncio.Task[None] | None = None
         self._published: Verdict | None = None
@@ -56,7 +58,7 @@ class Recorder(Witness):
     @harmless
     def stepped(self, step: str) -> None:
         if "ready" not in self._phases:
-            self._phases.setdefault(step[:80], self._now())
+            self._phases.setdefault(current_redactor().hide(step, 0, 80), self._now())
             self._tell()
 
     @harmless
@@ -82,7 +84,7 @@ class Recorder(Witness):
         observer, is_idle = self._observer, self._interim is None or self._interim.done()
         if observer and self._now() >= self._due and is_idle and self._published is None:
             self._due = math.inf
-            self._interim = self._pod.background(self._publish(lambda: observer.report(self._now()), "running"))
+            self._interim = self._pod.background(self._publish_interim(observer))
 
     @harmless
     def leads(self, roster: Roster) -> None:
@@ -115,29 +117,39 @@ class Recorder(Witness):
         elif self._observer and self._published and not self._pod.identity.folded:
             log.info(f"The report: {blobs.join(self._pod.invocation.output_prefix, model.FILE_NAME)}")
 
-    async def _conclude(self, verdict: Verdict, earlier: asyncio.Task[None] | None) -> None:
-        def report() -> Report:
-            return (self._observer or self._own_view()).conclude(self._now(), verdict)
+    async def _publish_interim(self, observer: Observer) -> None:
+        try:
+            await self._publish(observer.report(self._now()), "running")
+        except Exception:
+            self._due = min(self._due, self._now() + _RETRY_INTERVAL)
 
+    async def _conclude(self, verdict: Verdict, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await earlier
         occasion: Occasion = "ended-again" if self._published else "ended"
         self._published = verdict
-        await self._publish(report, occasion if self._observer else "ended-without-lead")
+        try:
+            report = (self._observer or self._own_view()).conclude(self._now(), verdict)
+            await self._publish_final(report, occasion if self._observer else "ended-without-lead")
+        except Exception as error:
+            self._published = None
+            log.warning(f"The report or its deck could not be stored: {error}")
         if self._stream:
             await self._stream.drained()
 
-    async def _publish(self, report: Callable[[], Report], occasion: Occasion) -> None:
-        pod = self._pod
-        try:
-            file = pod.directory / f"report-{next(self._serials)}.json"
-            file.write_text(model.dump(report()))
-            order = wire.encode(Publication(str(file), occasion)).decode()
-            await pod.storage.call("report", pod.invocation.output_prefix, order)
-        except Exception as error:
-            if occasion != "running":
-                self._published = None
-                log.warning(f"The report or its deck could not be stored: {error}")
+    async def _publish_final(self, report: Report, occasion: Occasion) -> None:
+        """Tries for as long as the pod stays, which `sign_off` decides."""
+        for tries, pause in enumerate(pauses(longest=2.0)):
+            try:
+                return await self._publish(report, occasion)
+            except Unavailable as error:
+                if tries == 0:
+                    log.warning(f"Waiting for the blob store, to store the report: {error}")
+            occasion = "ended-again" if occasion == "ended" else occasion  # The attempt is counted once.
+            await asyncio.sleep(pause)
+
+    async def _publish(self, report: Report, occasion: Occasion) -> None:
+        await self._pod.storage.call("report", self._pod.invocation.output_prefix, order_for(report, occasion))
 
     def _own_view(self) -> Observer:
         observer = self._new_observer(None)
