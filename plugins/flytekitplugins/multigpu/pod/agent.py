@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -136,6 +137,7 @@ def _handle_signals(pod: Pod, host: Host) -> None:
 
     def leave() -> None:
         if not host.leaving:
+            pod.exit_timing.sigterm_at = time.monotonic()
             host.leave()
             last_moment = pod.settings.limits.shutdown + VERDICT_TIME - 1
             loop.call_later(last_moment, ending.exit_without_verdict, pod, "its grace period is over")

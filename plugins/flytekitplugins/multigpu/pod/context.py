@@ -12,6 +12,7 @@ from typing import Any
 
 from ..settings.platform import Settings
 from ..wire import Message
+from .exit_timing import ExitTiming
 from .identity import Identity
 from .invocation import Invocation
 from .ledger import Ledger
@@ -35,6 +36,7 @@ class Pod:
     ledger: Ledger
     exit_code: asyncio.Future[int]
     witness: Witness = field(default_factory=Witness)
+    exit_timing: ExitTiming = field(default_factory=ExitTiming)
     code_environment: dict[str, str] = field(default_factory=dict)
     """The variables with which a process finds the task's code."""
     code_needs_fresh_process: bool = False

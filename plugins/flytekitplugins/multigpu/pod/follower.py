@@ -17,6 +17,7 @@ from ..storage.outage import OUTAGE_TIMEOUT, Outage, pauses
 from . import ending
 from .context import Pod
 from .dialling import Unreachable, dial
+from .exit_timing import AllPresent
 from .host import Host
 from .ledger import CLAIM_DELAY, LeadRecord
 from .link import Link
@@ -76,6 +77,8 @@ class Follower:
         try:
             async for message in link:
                 self._last_heard = time.monotonic()
+                if isinstance(message, AllPresent):
+                    self._pod.exit_timing.cleared = True
                 if isinstance(message, m.Verdict):
                     ending.exit_with(self._pod, message)
                     return True

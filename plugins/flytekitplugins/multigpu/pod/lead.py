@@ -166,9 +166,11 @@ class Lead:
 
     async def _finish(self, verdict: m.Verdict) -> None:
         await self._pod.witness.sign_off(verdict)
+        await ending.announce_and_exit(self._pod, verdict, self._coordinator.roster, self._tell_all)
+
+    def _tell_all(self, message: wire.Message) -> None:
         for link in self._links.values():
-            link.send(verdict)
-        ending.exit_with(self._pod, verdict)
+            link.send(message)
 
     async def _store(self, proposal: m.Verdict) -> None:
         verdict = await self._pod.ledger.settle(proposal)

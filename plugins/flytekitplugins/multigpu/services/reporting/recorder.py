@@ -14,7 +14,7 @@ from ... import wire
 from ...failure import shorten
 from ...gang.actions import Action
 from ...gang.health import STATUSES, Finding
-from ...gang.messages import Heartbeat, Leaving, Verdict
+from ...gang.messages import Heartbeat, Verdict
 from ...gang.roster import Roster
 from ...pod.context import Pod
 from ...pod.logs import log
@@ -25,7 +25,6 @@ from ...report.messages import Diary
 from ...report.model import Check, Event, Report
 from ...report.observer import Observer
 from ...report.publishing import Occasion, order_for
-from ...settings.job import VERDICT_TIME
 from ...storage import blobs
 from ...storage.errors import Unavailable
 from ...storage.outage import pauses
@@ -50,7 +49,7 @@ class Recorder(Witness):
         self._told_on: object = None
         self._observer: Observer | None = None
         self._stream: Stream | None = None
-        self._due = self._last_moment = math.inf
+        self._due = math.inf
         self._interim: asyncio.Task[None] | None = None
         self._final: asyncio.Task[None] | None = None
         self._published: Verdict | None = None
@@ -93,8 +92,6 @@ class Recorder(Witness):
     @harmless
     def heard(self, index: int, message: wire.Message) -> None:
         if self._observer and not isinstance(message, Heartbeat):
-            if isinstance(message, Leaving) and index == self._pod.identity.index:
-                self._last_moment = self._now() + self._pod.settings.limits.shutdown + VERDICT_TIME - 2
             self._observer.heard(self._now(), index, message)
 
     @harmless
@@ -111,8 +108,12 @@ class Recorder(Witness):
         # Ranks that are stopped may yet print, save a checkpoint, or write their own deck over ours.
         if verdict.failure or (self._observer and not self._final):
             self.stored(verdict)
-        patience = min(PATIENCE, self._last_moment - self._now())
-        if self._final and (await asyncio.wait([self._final], timeout=max(0.0, patience)))[1]:
+        timing, deadline = self._pod.exit_timing, time.monotonic() + PATIENCE
+        while self._final and not self._final.done():  # SIGTERM may come meanwhile.
+            if time.monotonic() > min(deadline, timing.last_moment(self._pod.settings) - 0.5):
+                break
+            await asyncio.wait([self._final], timeout=0.1)
+        if self._final and not self._final.done():
             log.warning("Not waiting any longer for the report to be stored.")
         elif self._observer and self._published and not self._pod.identity.folded:
             log.info(f"The report: {blobs.join(self._pod.invocation.output_prefix, model.FILE_NAME)}")
