@@ -12,6 +12,9 @@ from devcluster.node.network import Link
 from devcluster.node.rootfs import plan_mounts
 from devcluster.node.spec import PodPlan, PodSpec
 
+# As in the kubelet's paths. In /proc/self/mountinfo it marks what goes with the pod.
+EMPTY_DIR = "kubernetes.io~empty-dir"
+
 
 class Launcher:
     def __init__(self, name: str, spec: PodSpec, plan: PodPlan, base: Path, state: Path, link: Link | None) -> None:
@@ -21,7 +24,7 @@ class Launcher:
         self.log, self.hosts_file = base / "log", base / "hosts"
         self._layer = base / "fs"
         self.directory, self._home, self._tmp = self._layer / "work", self._layer / "home", self._layer / "tmp"
-        self.root_home = self._layer / "root"
+        self.root_home = self._layer / EMPTY_DIR / "root"
         self.reset_files()
         self.log.touch()
         # A socket's path holds 107 bytes, and DataLoader workers put theirs in TMPDIR.
@@ -69,9 +72,9 @@ class Launcher:
             ("bind", str(name_service), "/etc/nsswitch.conf"),
         ]
         for number, volume in enumerate(self._spec.volumes):
-            source = volume.host_path or self._base / f"volume-{number}"
+            source = volume.host_path or self._base / "volumes" / EMPTY_DIR / str(number)
             if volume.host_path is None:
-                source.mkdir(exist_ok=True)
+                source.mkdir(parents=True, exist_ok=True)
                 source.chmod(0o777)
             extra.append(("bind-read-only" if volume.read_only else "bind", str(source), volume.mount_path))
         mounts = plan_mounts(
