@@ -1,5 +1,7 @@
 """The training operator's rules."""
 
+import time
+
 import pytest
 
 from devcluster import PodPlan
@@ -80,10 +82,37 @@ def test_a_deleted_pod_is_replaced(isolated):
     assert eventually(lambda: lead.exec(["getent", "hosts", new.name]).stdout).split()[0] == new.address
 
 
-def test_a_deleted_pod_that_exits_cleanly_ends_the_job(cluster):
-    run = cluster.start(pytorch(shell(IDLE.replace("143", "0")), restart=ON_FAILURE))
+def test_a_deleted_pod_that_exits_cleanly_in_a_later_second_ends_the_job(cluster):
+    run = cluster.start(pytorch(shell(IDLE.replace("exit 143", "sleep 1; exit 0")), restart=ON_FAILURE))
     ready(run, "worker-0", "worker-1")[1].evict()
     assert run.wait().succeeded
+
+
+def test_an_end_in_the_second_of_restarting_is_hidden_until_the_ttl(make_cluster):
+    template = pytorch(shell(IDLE.replace("143", "0")), restart=ON_FAILURE, ttlSecondsAfterFinished=60)
+    run = make_cluster(system_retries=0).start(template)
+    deleted, other = ready(run, "worker-0", "worker-1")
+    conditions, second = run.execution.attempts[0].conditions, int(time.time()) + 1
+    conditions.clock = lambda: second
+    deleted.evict()
+    assert other.ended.wait(60)
+    assert (conditions.end.kind, conditions.current().kind, run.outcome) == ("Succeeded", "Restarting", None)
+    conditions.clock = lambda: second + 60
+    assert (run.wait().error.code, run.outcome.error.origin) == ("ResourceDeletedExternally", "system")
+
+
+def test_while_a_pod_stays_terminating_each_event_stamps_restarting_anew(cluster):
+    run = cluster.start(pytorch(shell(IDLE), workers=3, restart=ON_FAILURE))
+    lost, crashing, _ = ready(run, "worker-0", "worker-1", "worker-2")
+    conditions = run.execution.attempts[0].conditions
+    lost.lose()
+    assert conditions.current().kind == "Running"
+    lost.mark_terminating()
+    first = conditions.get("Restarting")
+    crashing.kill()
+    eventually(lambda: (again := conditions.get("Restarting")) and again.at > first.at)
+    lost.evict()
+    eventually(lambda: not conditions.get("Restarting") and run.pod("worker-0") is not lost)
 
 
 @pytest.mark.parametrize(("aggregation", "winner"), [(False, "Shared"), (True, "Early")])

@@ -38,6 +38,10 @@ class Job:
         """Act on the pods' state. Return whether the job has succeeded, or raise JobFailed."""
         raise NotImplementedError
 
+    def pod_changed(self) -> None:
+        """Called from any thread."""
+        self._changed.set()
+
     def clean_up(self) -> None:
         """Deal with the pods of a job that has finished by itself."""
 
@@ -61,11 +65,12 @@ class Job:
             state=platform.root,
             network=platform.network,
             zone=self.zone,
-            on_change=self._changed.set,
+            on_change=self.pod_changed,
         )
         platform.pods.append(pod)
         self.attempt.all_pods.append(pod)
         self.attempt.pods[short_name] = pod
+        self.pod_changed()
 
     def delete_pods(self) -> None:
         for pod in self.attempt.all_pods:

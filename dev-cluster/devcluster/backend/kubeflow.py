@@ -12,9 +12,10 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from devcluster.backend.job import Job, JobFailed
 from devcluster.backend.podspec import GPU, limits_of
 from devcluster.backend.records import Attempt, Execution
-from devcluster.errors import Refused
+from devcluster.errors import Failure, Refused
 from devcluster.node.dns import Zone
 from devcluster.node.network import free_port
+from devcluster.node.pod import Pod
 from devcluster.node.spec import PodSpec, RestartPolicy, Volume
 
 RESTART_POLICIES: list[RestartPolicy] = ["Never", "OnFailure", "Always"]
@@ -30,24 +31,45 @@ class KubeflowJob(Job):
     ) -> None:
         super().__init__(execution, attempt, specs)
         self._policy, self._started = policy, time.monotonic()
+        self._conditions, self._stamping = attempt.conditions, threading.Lock()
+        self._removed: set[Pod] = set()
+        self._last_seen: object = None
+        self._cleaned_up = False
 
-    def has_succeeded(self) -> bool:
-        """Apply the kind's own rules to the pods' phases. Raises JobFailed."""
+    def stamp_conditions(self, pods: dict[str, Pod]) -> None:
+        """Apply the kind's own rules to the pods that exist."""
         raise NotImplementedError
 
+    def pod_changed(self) -> None:
+        """The operator looks once for each event that Kubernetes knows of, and not in between."""
+        with self._stamping:
+            pods = {name: pod for name, pod in self.attempt.pods.copy().items() if pod not in self._removed}
+            seen = [(pod, pod.phase, pod.terminating, pod.restarts) for pod in pods.values()]
+            if seen != self._last_seen and not self._conditions.end:
+                self._last_seen = seen
+                self.stamp_conditions(pods)
+        super().pod_changed()
+
     def reconcile(self) -> bool:
-        # Noted first, so that no pod is replaced before its last phase has been judged.
-        gone = [name for name, pod in self.attempt.pods.items() if pod.deleted and pod.ended.is_set()]
-        self._enforce_limits()
-        if self.has_succeeded():
-            return True
-        for short_name in gone:
-            if self.attempt.pods[short_name].replaceable:
-                self.create_pod(short_name)
-        return False
+        if not self._conditions.end:
+            self._enforce_limits()
+            self._replace_deleted_pods()
+        with self._stamping:
+            current, end = self._conditions.current(), self._conditions.end
+        if current.kind == "Failed":
+            message = f"{type(self).__name__} {self.attempt.name} has failed because {current.message}."
+            raise JobFailed("DownstreamSystemError", message, recoverable=True)
+        if end and current.kind != "Succeeded":  # over for the operator, and running for Flyte
+            self.clean_up()
+            if 0 < self._policy.ttl_seconds_after_finished <= self._conditions.clock() - end.at:
+                message = f"{type(self).__name__} {self.attempt.name} was deleted while it showed {current.kind}."
+                raise Failure("ResourceDeletedExternally", message, recoverable=True, origin="system")
+        return current.kind == "Succeeded"
 
     def clean_up(self) -> None:
-        policy = self._policy.clean_pod_policy
+        if self._cleaned_up:
+            return
+        self._cleaned_up, policy = True, self._policy.clean_pod_policy
         if policy != common_pb2.CLEANPOD_POLICY_NONE:
             self.delete_pods()  # RUNNING and ALL differ only in pods that have ended
         elif self._policy.ttl_seconds_after_finished:
@@ -55,9 +77,14 @@ class KubeflowJob(Job):
             timer.daemon = True
             timer.start()
 
-    def failure(self, reason: str) -> JobFailed:
-        message = f"{type(self).__name__} {self.attempt.name} has failed because {reason}."
-        return JobFailed("DownstreamSystemError", message, recoverable=True)
+    def _replace_deleted_pods(self) -> None:
+        for short_name, pod in self.attempt.pods.copy().items():
+            if pod.deleted and pod.ended.is_set() and pod not in self._removed:
+                self.pod_changed()  # No pod goes before its last phase has been judged.
+                self._removed.add(pod)
+                self.pod_changed()
+                if pod.replaceable and not self._conditions.end:
+                    self.create_pod(short_name)
 
     def _enforce_limits(self) -> None:
         restarts = sum(pod.restarts for pod in self.attempt.pods.values() if pod.phase == "Running")
@@ -67,8 +94,11 @@ class KubeflowJob(Job):
             reason = "it was active for longer than its deadline"
         else:
             return
+        with self._stamping:
+            if self._conditions.end:
+                return
+            self._conditions.stamp("Failed", reason)
         self.delete_pods()  # whatever the clean-up policy says
-        raise self.failure(reason)
 
 
 class PyTorchJob(KubeflowJob):
@@ -93,14 +123,18 @@ class PyTorchJob(KubeflowJob):
         super().__init__(execution, attempt, _workers(count, spec), task.run_policy)
         self.zone = Zone()
 
-    def has_succeeded(self) -> bool:
-        pods = self.attempt.pods.values()
-        if any(pod.phase == "Succeeded" for pod in pods):
-            return True
-        for pod in pods:
-            if pod.spec.restart_policy == "Never" and (pod.phase == "Failed" or pod.deleted):
-                raise self.failure("a Worker replica failed")
-        return False
+    def stamp_conditions(self, pods: dict[str, Pod]) -> None:
+        states = [(pod.phase, pod.terminating) for pod in pods.values()]
+        phases = [phase for phase, _ in states]
+        restarts = self.specs["worker-0"].restart_policy != "Never"
+        if "Failed" in phases and restarts:
+            self._conditions.stamp("Restarting")
+        if "Succeeded" in phases:
+            self._conditions.stamp("Succeeded")
+        elif ("Running", False) in states:
+            self._conditions.stamp("Running")
+        if "Failed" in phases or ("Running", True) in states:
+            self._conditions.stamp("Restarting" if restarts else "Failed", "a Worker replica failed")
 
 
 class MPIJob(KubeflowJob):
@@ -133,14 +167,20 @@ class MPIJob(KubeflowJob):
         self._write("launcher/hostfile", "".join(f"{name} slots=1\n" for name in self._hosts(list(specs))))
         self._write_discovery_script()
 
-    def has_succeeded(self) -> bool:
+    def reconcile(self) -> bool:
         self._write_discovery_script()
-        if self.attempt.pods["launcher"].phase == "Succeeded":
-            return True
-        for short_name, pod in self.attempt.pods.items():
+        return super().reconcile()
+
+    def stamp_conditions(self, pods: dict[str, Pod]) -> None:
+        launcher = pods["launcher"].phase if "launcher" in pods else "Pending"
+        if launcher == "Succeeded":
+            self._conditions.stamp("Succeeded")
+            return
+        if launcher == "Running":
+            self._conditions.stamp("Running")
+        for short_name, pod in pods.items():
             if pod.phase == "Failed":
-                raise self.failure(f"a {short_name.partition('-')[0].title()} replica failed")
-        return False
+                self._conditions.stamp("Failed", f"a {short_name.partition('-')[0].title()} replica failed")
 
     def _with_config(self, spec: PodSpec, role: str) -> PodSpec:
         (self._config / role).mkdir(parents=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from flyteidl.core.identifier_pb2 import Identifier
 from flyteidl.core.literals_pb2 import LiteralMap
 
+from devcluster.backend.conditions import Conditions
 from devcluster.backend.platform import Platform
 from devcluster.errors import Failure
 from devcluster.node.pod import Pod
@@ -26,6 +27,7 @@ class Attempt:
     previous_checkpoint_prefix: str | None
     error: Failure | None = None
     finished: bool = False
+    conditions: Conditions = dataclasses.field(default_factory=Conditions)  # of a Kubeflow job
     pods: dict[str, Pod] = dataclasses.field(default_factory=dict)  # the newest of each short name
     all_pods: list[Pod] = dataclasses.field(default_factory=list, repr=False)  # replaced ones too
 

@@ -41,7 +41,7 @@ class Pod:
         self.exit_codes: list[int] = []
         self.orphans: list[str] = []
         self.restarts = 0
-        self.deleted = self.lost = self.oom_killed = False
+        self.deleted = self.terminating = self.lost = self.oom_killed = False
         self.replaceable = True
         self.ended = threading.Event()
         self._link = network.attach(plan.interface, plan.decoy_bridge) if network else None
@@ -139,7 +139,13 @@ class Pod:
                         process.suspend()
         self._on_change()
 
+    def mark_terminating(self) -> None:
+        """What Kubernetes does to a lost node's pod. No kubelet answers, so it stays until `evict` removes it."""
+        self.terminating = True
+        self._on_change()
+
     def delete(self, at_once: bool = False) -> None:
+        self.mark_terminating()
         with self._lock:
             already, self.deleted = self.deleted, True
             self._stop()
