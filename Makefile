@@ -3,18 +3,22 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 TOOLS := .venv/platform-tools
+STORE_TOOLS := .venv/store-tools
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-all test-platform lint bench bytecode
+.PHONY: demo test test-slow test-all test-platform test-stores lint bench bytecode
 
 demo: .venv/.horovod bytecode
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+test-slow: override ARGS += --slow
+test-slow: test
 
 test-all: override ARGS += --exhaustive
 test-all: test
@@ -23,14 +27,20 @@ test-all: test
 test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/pytest --numprocesses 2 --dist loadfile tests/platform/real $(ARGS)
 
+# The blob store's contract, on every emulator. `make test` runs it on a folder and on moto.
+test-stores: $(TOOLS)/.installed $(STORE_TOOLS)/.azurite $(STORE_TOOLS)/.gcs .venv/.dev bytecode
+	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin STORE_TOOLS=$(CURDIR)/$(STORE_TOOLS) \
+		CONTRACT_STORES="folder moto minio azurite fake_gcs" $(BIN)/pytest tests/storage/test_contract.py $(ARGS)
+
 # About an hour and a half, half an hour of it watching an agent. scale.py and soak.py need root.
 FIGURES := build/figures.json
-bench: .venv/.dev .venv/.horovod bytecode
+bench: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pip install --quiet matplotlib
 	mkdir -p build && rm -f $(FIGURES)
 	$(BIN)/python benchmarks/peers.py --json $(FIGURES)
 	$(BIN)/python benchmarks/fast_execute.py
 	$(BIN)/python benchmarks/checkpoints.py
+	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/python benchmarks/transfers.py
 	$(BIN)/python benchmarks/coordinator.py
 	$(BIN)/python benchmarks/bundle_race.py
 	if [ "$$(id -u)" = 0 ]; then $(BIN)/python benchmarks/scale.py --json $(FIGURES) && $(BIN)/python benchmarks/soak.py; fi
@@ -68,7 +78,7 @@ $(BIN)/python:
 
 $(TOOLS)/.installed: | $(BIN)/python
 	@command -v micromamba >/dev/null || { \
-		echo "test-platform takes kube-apiserver, etcd and MinIO from conda-forge, and needs micromamba for that."; \
+		echo "This target takes kube-apiserver, etcd and MinIO from conda-forge, and needs micromamba for that."; \
 		echo "Install it (see the Mamba project's documentation), put it on PATH, and run this again."; \
 		echo "'make test' does not need it."; exit 1; }
 	@echo "==> Installing kube-apiserver, etcd, MinIO and uv (under a minute, 800 MB)"
@@ -77,4 +87,18 @@ $(TOOLS)/.installed: | $(BIN)/python
 		kubernetes-server=1.34 kubernetes-client=1.34 etcd minio-server
 	$(BIN)/pip install --quiet --target $(TOOLS)/uv uv==0.13.7
 	ln -s ../uv/bin/uv $(TOOLS)/bin/uv
+	@touch $@
+
+# Later releases of Azurite need Node.js 22.
+$(STORE_TOOLS)/.azurite: | $(BIN)/python
+	@command -v npm >/dev/null || { echo "test-stores takes Azurite from npm. Install Node.js, and run this again."; exit 1; }
+	@echo "==> Installing Azurite (under a minute)"
+	mkdir -p $(STORE_TOOLS)
+	npm install --prefix $(STORE_TOOLS) --no-audit --no-fund --no-update-notifier --ignore-scripts azurite@3.35.0
+	@touch $@
+
+$(STORE_TOOLS)/.gcs: | $(BIN)/python
+	@command -v go >/dev/null || { echo "test-stores builds fake-gcs-server with Go. Install Go, and run this again."; exit 1; }
+	@echo "==> Building fake-gcs-server (about two minutes)"
+	GOBIN=$(CURDIR)/$(STORE_TOOLS)/bin CGO_ENABLED=0 go install github.com/fsouza/fake-gcs-server@v1.56.1
 	@touch $@

@@ -1,18 +1,15 @@
 """Real servers, on loopback."""
 
-import contextlib
 import json
 import os
 import secrets
 import subprocess
-import urllib.request
 from pathlib import Path
 
 import pytest
 
 from devcluster.node.network import free_port
-from devcluster.storage import S3Endpoint
-from devcluster.waiting import wait_until
+from storage.emulators import answers, minio_endpoint, serving
 
 
 @pytest.fixture(scope="session")
@@ -22,44 +19,9 @@ def tools():
     return Path(os.environ["PLATFORM_TOOLS"])
 
 
-@contextlib.contextmanager
-def serving(command, directory, is_ready, **variables):
-    log = directory / f"{command[0].name}.log"
-    with log.open("w") as output:
-        env = {"HOME": str(directory), "PATH": os.defpath, **variables}
-        server = subprocess.Popen(command, env=env, cwd=directory, stdout=output, stderr=output)
-
-    def has_started():
-        assert server.poll() is None, log.read_text()[-3000:]
-        with contextlib.suppress(OSError):
-            return is_ready() or None
-
-    try:
-        wait_until(has_started, 120, lambda: log.read_text()[-3000:])
-        yield
-    finally:
-        server.kill()
-        server.wait()
-
-
-def answers(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5) as response:
-        return response.status == 200
-
-
 @pytest.fixture(scope="session")
 def minio(tools, tmp_path_factory):
-    directory, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
-    endpoint = S3Endpoint(f"http://{address}", secret_access_key=secrets.token_hex(16))
-    with serving(
-        [tools / "minio", "server", "--address", address, "data"],
-        directory,
-        lambda: answers(f"{endpoint.url}/minio/health/cluster"),
-        MINIO_ROOT_USER=endpoint.access_key_id,
-        MINIO_ROOT_PASSWORD=endpoint.secret_access_key,
-        MINIO_UPDATE="off",
-        MINIO_BROWSER="off",
-    ):
+    with minio_endpoint(tools, tmp_path_factory.mktemp("minio")) as endpoint:
         yield endpoint
 
 

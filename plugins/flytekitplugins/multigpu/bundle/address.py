@@ -7,19 +7,12 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
+from ..storage.errors import redact
 from .errors import BundleError
 
 PICKLE_NAME = "pkl.gz"
 
 _BASE32_MD5 = re.compile(r"[A-Z2-7]{26}={6}")
-# The @ in an Azure address parts container from account, so only a user with a password is a secret.
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s:]*:[^/\s]*@")
-_URL_QUERY = re.compile(r"\?[^\s'\"]+")
-
-
-def redact(text: str) -> str:
-    """Drops passwords and signatures from the URLs in `text`."""
-    return _URL_QUERY.sub("", _URL_PASSWORD.sub("", text))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import itertools
 import logging
 import os
 import stat
@@ -18,6 +19,7 @@ import zlib
 from .bytecode import Bytecode
 from .entry import Entry
 from .errors import BundleError, is_disk_full
+from .hiding import hiding_paths
 from .tree import Member
 
 logger = logging.getLogger(__package__)
@@ -98,9 +100,26 @@ class _Filler:
                 self._place(member)
             except OSError as error:
                 raise _explain(error, os.path.join(self._destination, member.path)) from None
+        older = ["", *(m.path for m in self._entry.members if m.kind == "directory" and m.path not in self._created)]
+        for path in hiding_paths(self._destination, self._members, older):
+            self._set_aside(path)
         for member in reversed(self._entry.members):
             if member.kind == "directory" and member.mode is not None:
                 self._finish_directory(member, member.mode & self._mask)
+
+    def _set_aside(self, path: str) -> None:
+        try:
+            names = (f"{path}.before-bundle-{number}" for number in itertools.count(1))
+            aside = next(name for name in names if not self._status(name))
+            os.rename(path, aside, src_dir_fd=self._root, dst_dir_fd=self._root)
+        except FileNotFoundError:  # Another host was quicker.
+            return
+        except OSError as error:
+            raise BundleError(
+                f"{os.path.join(self._destination, path)} would be imported in place of the code bundle's module, and "
+                f"cannot be renamed ({error.strerror}). Remove it from the image, or {_CHOOSE_ANOTHER}."
+            ) from None
+        logger.warning("%s in %s would hide the bundle's module, and is now %s.", path, self._destination, aside)
 
     def _place(self, member: Member) -> None:
         present = self._status(member.path)

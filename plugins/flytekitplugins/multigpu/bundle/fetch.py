@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import logging
 import os
-import random
 import stat
 import tempfile
 import time
@@ -14,15 +13,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from ..storage.errors import Refused, StoreError, Unavailable
+from ..storage.outage import pauses
+from ..storage.store import classified
 from .address import Address
 from .errors import BadArchive, BundleError
-from .remote import StoreError, read_remote
+from .remote import read_remote
 from .settings import BUNDLE_MAX_SIZE, Settings, format_size
 
 logger = logging.getLogger(__package__)
 
 _FIRST_PAUSE = 0.5
-_LONGEST_PAUSE = 15.0
+_DEFAULT_ATTEMPTS = 5
+# A refusal by one of these may pass, since a pod's credentials can lag its start by seconds.
+_BUCKETS = ("s3://", "gs://", "abfs://", "abfss://")
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,9 @@ def fetch(address: Address, scratch_dir: str, settings: Settings) -> Iterator[Ar
 
 
 def _download(address: Address, file: IO[bytes], settings: Settings) -> str:
-    attempt, mismatches = 0, 0
+    attempt, mismatches, attempts = 0, 0, settings.attempts or _DEFAULT_ATTEMPTS
+    passing = (Unavailable, Refused) if address.uri.startswith(_BUCKETS) else (Unavailable,)
+    waits = pauses(_FIRST_PAUSE)
     while True:
         attempt += 1
         file.seek(0)
@@ -56,29 +62,27 @@ def _download(address: Address, file: IO[bytes], settings: Settings) -> str:
             return _copy_verified(chunks, file, address, settings.max_size)
         except _Mismatch:
             mismatches += 1
-            if mismatches == 2 or attempt == settings.attempts:  # Twice is no accident of the transfer.
+            if mismatches == 2 or attempt == attempts:  # Twice is no accident of the transfer.
                 raise
         except StoreError as error:
-            if not error.is_passing or attempt == settings.attempts:
+            if not isinstance(error, passing) or attempt == attempts:
                 raise BundleError(
                     f"The code bundle {address.shown} cannot be fetched ({error}; attempts: {attempt}). Check that "
-                    "this pod can reach the store and may read it. If the object is gone, register the task again."
+                    "this pod can reach the store and may read it. If the object is gone, register the task again.",
+                    outage=isinstance(error, Unavailable) and settings.attempts is None,
                 ) from None
-            pause = min(_FIRST_PAUSE * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+            pause = next(waits)
             logger.warning("Fetching %s failed (%s). Trying again in %.1f s.", address.shown, error, pause)
             time.sleep(pause)
 
 
 def _read_local(path: str) -> Iterator[bytes]:
-    try:
+    with classified():
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise StoreError("it is not a regular file", is_passing=False)
+            raise Refused("it is not a regular file")
         with open(path, "rb") as file:
             while chunk := file.read(2**20):
                 yield chunk
-    except OSError as error:
-        is_lasting = isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError))
-        raise StoreError(f"{type(error).__name__}: {error.strerror}", is_passing=not is_lasting) from None
 
 
 def _copy_verified(chunks: Iterable[bytes], file: IO[bytes], address: Address, max_size: int) -> str:

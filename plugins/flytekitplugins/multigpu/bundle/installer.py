@@ -66,7 +66,6 @@ def install(uri: str, dest_dir: str | None) -> Installed:
     steps = f"{'downloaded' if downloaded else 'no download'}, {'extracted' if extracted else 'from the cache'}"
     logger.info("Code bundle %s (sha256 %s) is in %s: %s.", address.shown, digest[:12], destination, steps)
     top_level = top_level_names(entry.members, destination)
-    _warn_of_older_packages(entry, top_level, destination)
     return Installed(digest, destination, downloaded, extracted, top_level)
 
 
@@ -126,12 +125,3 @@ def _download(address: Address, cache: Cache, settings: Settings) -> _Obtained:
 
 def _key_suffix(address: Address) -> str:
     return "-pickle" if address.is_pickle else ""
-
-
-def _warn_of_older_packages(entry: Entry, top_level: tuple[str, ...], destination: str) -> None:
-    """Within one directory Python prefers a package to a module, whatever PYTHONPATH says."""
-    paths = {member.path for member in entry.members}
-    for name in top_level:
-        package = os.path.join(destination, name)
-        if f"{name}.py" in paths and name not in paths and os.path.exists(f"{package}/__init__.py"):
-            logger.warning("%s hides the bundle's %s.py. Remove that package from the image.", package, name)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..settings.values import variable
 from .errors import BundleError
 
 CACHE_DIR = "FLYTE_MULTIGPU_CACHE_DIR"
@@ -24,17 +25,18 @@ class Settings:
     cache_max_size: int = 10 * 2**30
     max_size: int = 4 * 2**30
     max_entries: int = 200_000
-    attempts: int = 5
+    attempts: int | None = None
+    """None unless the platform has set a limit."""
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str]) -> Settings:
         """Raises `BundleError` for a malformed value."""
         return cls(
-            cache_dir=environ.get(CACHE_DIR) or None,
+            cache_dir=variable(environ, CACHE_DIR) or None,
             cache_max_size=_size(environ, CACHE_MAX_SIZE, cls.cache_max_size),
             max_size=_size(environ, BUNDLE_MAX_SIZE, cls.max_size),
-            max_entries=_count(environ, BUNDLE_MAX_ENTRIES, cls.max_entries),
-            attempts=_count(environ, BUNDLE_ATTEMPTS, cls.attempts),
+            max_entries=_count(environ, BUNDLE_MAX_ENTRIES) or cls.max_entries,
+            attempts=_count(environ, BUNDLE_ATTEMPTS),
         )
 
 
@@ -58,13 +60,13 @@ def format_size(size: float) -> str:
 
 def _size(environ: Mapping[str, str], name: str, default: int) -> int:
     try:
-        return parse_size(environ[name]) if environ.get(name) else default
+        return parse_size(text) if (text := variable(environ, name)) else default
     except ValueError as error:
         raise BundleError(f"{name}: {error}") from None
 
 
-def _count(environ: Mapping[str, str], name: str, default: int) -> int:
-    text = environ.get(name, "").strip()
+def _count(environ: Mapping[str, str], name: str) -> int | None:
+    text = variable(environ, name)
     if text and not re.fullmatch(r"[1-9][0-9]{0,11}", text):
         raise BundleError(f"{name}: {text!r} is not a count. Use a whole number of 1 or more.")
-    return int(text or default)
+    return int(text) if text else None

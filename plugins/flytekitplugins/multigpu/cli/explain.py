@@ -64,9 +64,21 @@ def _pod_spec_in(file: Path) -> dict[str, Any]:
         (spec,) = [each["template"]["spec"] for each in documents if each.get("kind") == "PodTemplate"]
         if all(isinstance(container["name"], str) for container in spec["containers"]):
             return dict(spec)
-    except (yaml.YAMLError, KeyError, TypeError, ValueError):
+    except yaml.YAMLError as error:
+        raise click.BadParameter(
+            f"{file} is not valid YAML{_yaml_fault(error)}.", param_hint="--pod-template"
+        ) from None
+    except (KeyError, TypeError, ValueError):
         pass
     raise click.BadParameter(
         f"{file} must hold exactly one PodTemplate, as `kubectl get podtemplate NAME --output yaml` prints it.",
         param_hint="--pod-template",
     )
+
+
+def _yaml_fault(error: Any) -> str:
+    """Without the quoted line, which may hold a secret."""
+    if not getattr(error, "problem_mark", None):
+        return f": {str(error).splitlines()[0]}"
+    context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+    return f", at line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}: {error.problem}{context}"

@@ -9,7 +9,7 @@ from ..settings import platform
 from ..settings.job import JobRequest
 from ..settings.platform import PREFIX, Settings
 from ..settings.timeouts import TIMEOUT_NAMES, Limits, to_seconds
-from ..settings.values import format_duration
+from ..settings.values import format_duration, unquoted
 from ..variables import problems
 
 _DEFAULT = "default"
@@ -31,10 +31,10 @@ class Variables:
         self._places: dict[str, str] = {}
         for place, values in places:
             for name in (name for name in values if name.startswith(PREFIX)):
-                self.values[name], self._places[name] = str(values[name]), place
+                self.values[name], self._places[name] = unquoted(str(values[name])), place
 
     def source(self, name: str) -> str | None:
-        return f"{name} in {self._places[name]}" if self.values.get(name, "").strip() else None
+        return f"{name} in {self._places[name]}" if self.values.get(name) else None
 
 
 def settings_in_force(settings: Settings, variables: Variables) -> list[Setting]:

@@ -9,7 +9,7 @@ from .timeouts import Timeouts
 
 LauncherName = Literal["horovod", "torch", "single"]
 Layout = Literal["single", "pytorch", "mpi"]
-StartMethod = Literal["forkserver", "spawn"]
+StartMethod = Literal["forkserver", "fork", "spawn"]
 
 AGENT_COMMAND = ("flyte-multigpu", "pod")
 EXECUTE_COMMANDS = ("pyflyte-execute", "pyflyte-map-execute")

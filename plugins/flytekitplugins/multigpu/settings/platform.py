@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from .job import JobRequest, StartMethod
 from .timeouts import TIMEOUT_NAMES, Limits, Timeouts, to_seconds
-from .values import parse_count, parse_names, parse_switch
+from .values import parse_count, parse_names, parse_switch, variable
 
 T = TypeVar("T")
 
@@ -64,11 +64,13 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
 
     report_only = choose(job.report_only, "REPORT_ONLY", parse_switch, False)
     _read(environ, "GUARD", parse_switch)
-    default_restarts = 0 if job.launcher == "single" else DEFAULT_MAX_RESTARTS
+    max_restarts = choose(job.max_restarts, "MAX_RESTARTS", parse_count, DEFAULT_MAX_RESTARTS)
+    if job.launcher == "single":  # The variable is meant for training, and a plain function may not be safe to repeat.
+        max_restarts = job.max_restarts or 0
     return Settings(
         job=job,
         limits=Limits().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
-        max_restarts=choose(job.max_restarts, "MAX_RESTARTS", parse_count, default_restarts),
+        max_restarts=max_restarts,
         report_only=forces_report_only(environ) or report_only,
         start_method=choose(job.start_method, "START_METHOD", _parse_start_method, "forkserver"),
         skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),
@@ -87,19 +89,19 @@ def unknown_variables(environ: Mapping[str, str], also_known: Iterable[str] = ()
     """A warning for each `FLYTE_MULTIGPU_*` variable that nothing reads."""
     known = [name.removeprefix(PREFIX) for name in (*VARIABLES, *also_known)]
     warnings = []
-    for variable in sorted(environ):
-        name = variable.removeprefix(PREFIX)
-        if name != variable and name not in known:
+    for given in sorted(environ):
+        name = given.removeprefix(PREFIX)
+        if name != given and name not in known:
             reordered = [other for other in known if sorted(other.split("_")) == sorted(name.upper().split("_"))]
             nearest = (reordered or difflib.get_close_matches(name.upper(), known, n=1, cutoff=0))[0]
-            warnings.append(f"{variable} is not a setting and has no effect. Did you mean {PREFIX}{nearest}?")
+            warnings.append(f"{given} is not a setting and has no effect. Did you mean {PREFIX}{nearest}?")
     return warnings
 
 
 def _read(environ: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T | None:
-    text = environ.get(PREFIX + name, "")
+    text = variable(environ, PREFIX + name)
     try:
-        return parse(text) if text.strip() else None
+        return parse(text) if text else None
     except ValueError as error:
         raise SettingError(f"{PREFIX}{name}: {error}") from None
 
@@ -114,6 +116,6 @@ def _platform_timeouts(environ: Mapping[str, str]) -> Timeouts:
 
 def _parse_start_method(text: str) -> StartMethod:
     methods: dict[str, StartMethod] = {"forkserver": "forkserver", "spawn": "spawn"}
-    if text.strip().lower() not in methods:
+    if text.lower() not in methods:
         raise ValueError(f"{text!r} is not a start method. Write forkserver or spawn")
-    return methods[text.strip().lower()]
+    return methods[text.lower()]

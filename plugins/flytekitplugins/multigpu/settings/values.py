@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 
 _SECONDS_PER_UNIT = {
     **dict.fromkeys(["ms"], 0.001),
@@ -18,8 +19,21 @@ _TRUE = {"1", "true", "yes", "y", "on"}
 _FALSE = {"0", "false", "no", "n", "off"}
 
 
+def unquoted(text: str) -> str:
+    """Without the spaces and the pairs of quotes that an env file or a YAML template leaves around a value."""
+    text = text.strip()
+    while len(text) > 1 and text[0] in "\"'" and text.find(text[0], 1) == len(text) - 1:
+        text = text[1:-1].strip()
+    return text
+
+
+def variable(environ: Mapping[str, str], name: str) -> str:
+    """The one way to read a `FLYTE_MULTIGPU_*` variable. Empty if it is unset or blank."""
+    return unquoted(environ.get(name, ""))
+
+
 def _bare(text: str) -> str:
-    return text.strip().strip("\"'").strip().lower()
+    return unquoted(text).lower()
 
 
 def parse_duration(text: str) -> float:
@@ -47,7 +61,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_names(text: str) -> tuple[str, ...]:
-    return tuple(name for name in re.split(r"[\s,]+", text.strip().strip("\"'")) if name)
+    return tuple(name for name in re.split(r"[\s,\"']+", text) if name)
 
 
 def format_duration(seconds: float) -> str:

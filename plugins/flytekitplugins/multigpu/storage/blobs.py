@@ -1,217 +1,212 @@
-"""Objects in the blob store. Remote ones go through flytekit, because bare fsspec lacks Flyte's S3 settings."""
+"""Objects in the blob store, be it a bucket or a folder.
+
+Names are plain text, and nothing is cached. A fault of the store is raised as a class of `errors`, after about a second
+of retries; `outage` has the long wait.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import hashlib
-import os
+import json
 import secrets
-import shutil
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
-from .errors import Changed, Missing, Unsupported, classify
+from .connections import is_local, store_for
+from .errors import Changed, Missing, Refused, StoreError, Unavailable, Unsupported
+from .folder import path_of
+from .store import ABSENT, Store
+from .transfer import Progress, Transfer
 
-Progress = Callable[[int], object]
+T = TypeVar("T")
 
-
-@contextlib.contextmanager
-def _classified() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise classify(error) from None
+# Over a second in all, since GCS takes one write a second to an object.
+_PAUSES = (0.05, 0.25, 0.8)
+_REQUESTS_AT_ONCE = 24
 
 
 def local_path(uri: str) -> Path | None:
-    if uri.startswith("file://") or "://" not in uri:
-        return Path(uri.removeprefix("file://"))
-    return None
+    return path_of(uri) if is_local(uri) else None
 
 
 def join(prefix: str, *names: str) -> str:
     return "/".join([prefix.rstrip("/"), *names])
 
 
-def filesystem(uri: str) -> Any:
-    """The fsspec file system for `uri`. This imports flytekit, so the agent's own process never calls it."""
-    from flytekit.core.data_persistence import default_local_file_access_provider
-
-    return default_local_file_access_provider.get_filesystem_for_path(uri)
-
-
-@_classified()
 def read(uri: str) -> bytes | None:
     """None if there is no such object."""
-    try:
-        return path.read_bytes() if (path := local_path(uri)) else bytes(filesystem(uri).cat_file(uri))
-    except FileNotFoundError:
-        return None
-
-
-@_classified()
-def write(uri: str, data: bytes, content_type: str = "") -> None:
-    """Readers see the old object or the new one, never a part."""
-    if path := local_path(uri):
-        os.replace(_draft(path, data), path)
-    else:
-        option = {"s3": "ContentType", "gs": "content_type"}.get(uri.partition("://")[0])
-        filesystem(uri).pipe_file(uri, data, **({option: content_type} if option and content_type else {}))
-
-
-@_classified()
-def create(uri: str, data: bytes) -> bytes:
-    """Writes the object unless it exists, and returns what it then holds: of many who try, the first wins."""
-    if (existing := read(uri)) is not None:
-        return existing
-    try:
-        if path := local_path(uri):
-            draft = _draft(path, data)
-            try:
-                os.link(draft, path)
-            finally:
-                draft.unlink()
-        else:
-            filesystem(uri).pipe_file(uri, data, mode="create")
-        return data
-    except Exception:
-        # Either another writer won, or this store has no conditional write and check-then-write must do.
-        if read(uri) is None:
-            write(uri, data)
-    return read(uri) or data
-
-
-@_classified()
-def probe(prefix: str) -> None:
-    """Raises unless an object can be written under `prefix`. It is removed again, where the store allows that."""
-    uri = join(prefix, f"_multigpu-probe-{secrets.token_hex(8)}")
-    write(uri, b"probe")
-    with contextlib.suppress(Exception):
-        if path := local_path(uri):
-            path.unlink()
-        else:
-            filesystem(uri).rm_file(uri)
-
-
-@_classified()
-def names(prefix: str) -> list[str]:
-    """The names directly under `prefix`."""
-    with contextlib.suppress(FileNotFoundError):
-        if path := local_path(prefix):
-            return sorted(name for name in os.listdir(path) if not name.startswith(".draft-"))
-        store = filesystem(prefix)
-        store.invalidate_cache()
-        return sorted(name.rstrip("/").rpartition("/")[2] for name in store.ls(prefix, detail=False))
-    return []
+    found = read_with_version(uri)
+    return found[0] if found else None
 
 
 def read_many(uris: Iterable[str]) -> list[bytes | None]:
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(read, uris))
+    return _for_each(read, list(uris))
 
 
-@_classified()
 def read_with_version(uri: str) -> tuple[bytes, str] | None:
-    """None if there is no such object."""
-    if not uri.startswith("s3://"):
-        data = read(uri)
-        return None if data is None else (data, hashlib.sha256(data).hexdigest())
+    """None if there is no such object. The version is for `replace`, and may recur when the same bytes do."""
     try:
-        with filesystem(uri).open(uri, "rb") as stream:
-            return stream.read(), stream.details["ETag"]
-    except FileNotFoundError:
+        return _ask(uri, lambda store: store.get(uri))
+    except Missing:
         return None
 
 
-@_classified()
-def replace(uri: str, data: bytes, version: str) -> str:
-    """Writes the object if it still has `version`, and returns the new one. Raises Changed or Unsupported."""
-    if path := local_path(uri):
-        with open(path.with_name(".draft-lock"), "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if (found := read_with_version(uri)) is None or found[1] != version:
-                raise Changed(uri)
-            write(uri, data)
-        return hashlib.sha256(data).hexdigest()
-    if not uri.startswith("s3://"):
-        raise Unsupported(uri)
+def write(uri: str, data: bytes, content_type: str = "") -> None:
+    """Readers see the old object or the new one, never a part."""
+    _ask(uri, lambda store: store.put(uri, data, content_type))
+
+
+def create(uri: str, data: bytes) -> bytes:
+    """Writes the object unless it exists, and returns what it then holds: of many who try, the first wins.
+
+    Where the store has no conditional write (see `creates_atomically`), two who try at the same moment can both win.
+    """
+    with contextlib.suppress(Refused):  # Without the right to list, S3 will not say that an object is missing.
+        if (existing := read(uri)) is not None:
+            return existing
     try:
-        return str(filesystem(uri).pipe_file(uri, data, IfMatch=version)["ETag"])
-    except OSError as error:
-        if isinstance(error, FileNotFoundError) or "PreconditionFailed" in str(error.__cause__):
-            raise Changed(uri) from None
-        raise
+        _ask(uri, lambda store: store.put(uri, data, if_version=ABSENT))
+        return data
+    except Changed:
+        pass
+    except Unsupported:
+        if read(uri) is None:
+            write(uri, data)
+    if (stored := read(uri)) is None:
+        raise Unavailable("the object was removed while it was being created")
+    return stored
 
 
 def creates_atomically(prefix: str) -> bool:
-    """Whether `create` under `prefix` is decided by the store, and not by check-then-write."""
-    return local_path(prefix) is not None or prefix.startswith(("s3://", "gs://", "abfs"))
+    """Finds out by trying, under `prefix`: some stores accept a condition and then ignore it."""
+    uri = join(prefix, _probe_name())
+    write(uri, b"first")
+    try:
+        _ask(uri, lambda store: store.put(uri, b"second", if_version=ABSENT))
+    except (Changed, Unsupported) as answer:
+        return isinstance(answer, Changed)
+    finally:
+        with contextlib.suppress(StoreError):
+            remove(uri)
+    return False
+
+
+def replace(uri: str, data: bytes, version: str) -> str:
+    """Writes the object if it still has `version`, and returns the new one. Raises Changed or Unsupported.
+
+    After Unavailable, only a read tells whether it was written. A retry here would take its own write for another's.
+    """
+    found = read_with_version(uri)  # For a store that ignores the condition.
+    if found and found[1] == version:
+        with contextlib.suppress(Missing), store_for(uri) as store:
+            return store.put(uri, data, if_version=version)
+    raise Changed("the object has changed since it was read")
+
+
+def names(prefix: str) -> list[str]:
+    """The objects and folders directly under `prefix`."""
+    return sorted({name.rstrip("/") for name in _ask(prefix, lambda store: store.list(prefix, deep=False))} - {""})
+
+
+def sizes(prefix: str) -> dict[str, int]:
+    """The size of every object under `prefix`, by its path from there."""
+    found = _ask(prefix, lambda store: store.list(prefix, deep=True))
+    return {name: size for name, size in found.items() if name and not name.endswith("/")}
 
 
 def upload(file: Path, uri: str, on_progress: Progress | None = None) -> None:
-    """`on_progress` gets the number of bytes that have moved since its last call."""
-    file.open("rb").close()
-    with _classified():
-        if path := local_path(uri):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, path)
-        else:
-            filesystem(uri).put_file(str(file), uri)
-    if on_progress:
-        on_progress(file.stat().st_size)
+    """The object appears whole or not at all. A fault of `file` is an OSError.
+
+    `on_progress` is called in this thread, with the bytes sent since its last call. What it raises ends the transfer.
+    The store may yet turn down bytes that were sent, so they are no sign that an outage is over.
+    """
+    transfer = Transfer(Path(file), on_progress)
+    transfer.open_to_read()
+    with transfer, store_for(uri) as store:
+        store.upload(transfer, uri)
 
 
 def download(uri: str, file: Path, on_progress: Progress | None = None) -> None:
-    if path := local_path(uri):
-        if not path.exists():
-            raise Missing(uri)
-        shutil.copyfile(path, file)
-    else:
-        with _classified():
-            filesystem(uri).get_file(uri, str(file))
-    if on_progress:
-        on_progress(file.stat().st_size)
+    """As `upload`. Raises Missing, and leaves no part of a file behind."""
+    with Transfer(Path(file), on_progress) as transfer, store_for(uri) as store:
+        store.download(uri, transfer)
 
 
-@_classified()
-def sizes(prefix: str) -> dict[str, int]:
-    """The size of every object under `prefix`, by its path from there."""
-    if path := local_path(prefix):
-        found = {}
-        for file in (Path(folder, name) for folder, _, files in os.walk(path) for name in files):
-            with contextlib.suppress(FileNotFoundError):
-                found[file.relative_to(path).as_posix()] = file.stat().st_size
-        return found
-    store = filesystem(prefix)
-    store.invalidate_cache()
-    start = store._strip_protocol(prefix).rstrip("/") + "/"
-    listed = store.find(prefix, detail=True).items()
-    return {name.removeprefix(start): info["size"] for name, info in listed if name.startswith(start)}
-
-
-@_classified()
 def remove(uri: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if path := local_path(uri):
-            path.unlink()
-        else:
-            filesystem(uri).rm_file(uri)
+    with contextlib.suppress(Missing):
+        _ask(uri, lambda store: store.delete(uri))
 
 
-@_classified()
 def remove_all(prefix: str) -> None:
-    if path := local_path(prefix):
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        for name in sizes(prefix):  # One by one, since fsspec's `rm` reads names as patterns.
-            remove(join(prefix, name))
+    _for_each(remove, [join(prefix, name) for name in sizes(prefix)])
+    _ask(prefix, lambda store: store.delete_folder(prefix))
 
 
-def _draft(path: Path, data: bytes) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{secrets.token_hex(8)}")
-    draft.write_bytes(data)
-    return draft
+def probe(prefix: str) -> str:
+    """Tries each right under `prefix`. Returns those that are lacking, with the store's reasons, as a JSON object.
+
+    The rights are "read", "read-missing", "list", "overwrite" and "delete". Raises Refused if it cannot even write.
+    """
+    folder = join(prefix, _probe_name())
+    write(uri := join(folder, "probe"), b"probe")
+    trials: dict[str, Callable[[], object]] = {
+        "read": lambda: read(uri),
+        "read-missing": lambda: read(join(folder, "absent")),
+        "list": lambda: names(folder),
+        "overwrite": lambda: write(uri, b"again"),
+        "delete": lambda: remove(uri),
+    }
+    lacking = {}
+    for right, trial in trials.items():
+        try:
+            trial()
+        except Refused as refusal:
+            lacking[right] = str(refusal)
+    _ask(folder, lambda store: store.delete_folder(folder))
+    return json.dumps(lacking)
+
+
+def _probe_name() -> str:
+    return f"_multigpu-probe-{secrets.token_hex(8)}"
+
+
+def _ask(uri: str, request: Callable[[Store], T]) -> T:
+    deadline = time.monotonic() + 2 * sum(_PAUSES)
+    with store_for(uri) as store:
+        for pause in _PAUSES:
+            try:
+                return request(store)
+            except Unavailable:
+                if time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(pause)
+        return request(store)
+
+
+def _for_each(function: Callable[[str], T], uris: list[str]) -> list[T]:
+    """Stops at the first error. Plain threads, since an executor takes no work once Python has begun to exit."""
+    results: list[T | None] = [None] * len(uris)
+    errors: list[BaseException] = []
+    waiting = iter(list(enumerate(uris)))
+
+    def work() -> None:
+        try:
+            for index, uri in waiting:
+                if errors:
+                    return
+                results[index] = function(uri)
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in uris[1:_REQUESTS_AT_ONCE]]
+    for thread in threads:
+        thread.start()
+    work()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return cast(list[T], results)

@@ -1,0 +1,88 @@
+"""Finds the store for an address. A remote one is set up by flytekit, because bare fsspec lacks Flyte's settings."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from .errors import Refused
+from .folder import Folder
+from .store import Store, classified
+from .streams import Streams
+
+_stores: dict[tuple[object, ...], Store] = {}
+_connecting = threading.RLock()  # Also, flytekit's import is not safe from several threads at once.
+
+
+def is_local(uri: str) -> bool:
+    return uri.startswith("file://") or "://" not in uri
+
+
+@contextlib.contextmanager
+def store_for(uri: str) -> Iterator[Store]:
+    """A refusal ends the connection: the libraries look for credentials only once, and these can come late."""
+    if not uri:
+        raise Refused("the address is empty")
+    with classified(), _connecting:
+        key = (os.getpid(), *(() if is_local(uri) else (uri.partition("://")[0], _file_access().data_config)))
+        store = _stores.get(key) or _stores.setdefault(key, _connect(uri))
+    try:
+        yield store
+    except Refused:
+        _stores.pop(key, None)
+        raise
+
+
+def new_filesystem(uri: str, *, anonymous: bool = False) -> Any:
+    """An fsspec file system that shares neither credentials nor a cache with any other."""
+    filesystem = _file_access().get_filesystem_for_path(uri, anonymous=anonymous, skip_instance_cache=True)
+    if uri.startswith(("s3://", "s3a://")):
+        from .s3 import configure
+
+        configure(filesystem)
+    return filesystem
+
+
+def _connect(uri: str) -> Store:
+    if is_local(uri):
+        return Folder()
+    filesystem = new_filesystem(uri)
+    match uri.partition("://")[0]:
+        case "s3" | "s3a":
+            from .s3 import S3
+
+            return S3(filesystem)
+        case "gs" | "gcs":
+            from .gcs import Gcs
+
+            return Gcs(filesystem)
+        case "abfs" | "abfss" | "az":
+            from .azure import Azure
+
+            return Azure(filesystem)
+    return Streams(filesystem)
+
+
+def _file_access() -> Any:
+    with _connecting:
+        was_collecting = gc.isenabled()
+        gc.disable()  # The import makes much that lives on and little garbage, so collecting only slows it.
+        try:
+            from flytekit.core.data_persistence import default_local_file_access_provider
+        finally:
+            if was_collecting:
+                gc.enable()
+    return default_local_file_access_provider
+
+
+def _unlock_in_child() -> None:
+    global _connecting
+    _connecting = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
