@@ -2,6 +2,7 @@ import os
 import py_compile
 import subprocess
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 
 import pytest
 
@@ -153,7 +154,41 @@ def test_top_level_names(tmp_path):
     assert install(uri, str(tmp_path / "dest")).top_level == ("a", "alias", "ext", "pkg", "space")
 
 
-def test_an_older_package_that_hides_a_module_is_pointed_out(tmp_path, caplog):
-    install(upload(tmp_path, targz(entry("train/__init__.py"))), str(tmp_path / "dest"))
+@pytest.mark.parametrize(
+    ("older", "bundled", "module"),
+    [
+        (["train/__init__.py", "train/__init__.pyc"], "train.py", "train"),
+        ([f"train{EXTENSION_SUFFIXES[0]}", "train.so"], "train.py", "train"),
+        (["app/train/__init__.py"], "app/train.py", "app.train"),
+        (["train/__init__.abi3.so"], "train/__init__.py", "train"),
+        (["app.py", "app.pyc"], "app/train.py", "app.train"),
+    ],
+)
+def test_no_older_file_hides_a_module_and_none_is_deleted(tmp_path, older, bundled, module):
+    destination = tmp_path / "dest"
+    kept = ["train/data.csv", "other.so", "trainer/__init__.py"]
+    for rounds in 1, 2:
+        for path in older + kept:
+            (destination / path).parent.mkdir(parents=True, exist_ok=True)
+            (destination / path).write_text("raise SystemExit('older')")
+        install(upload(tmp_path, targz(entry(bundled, b"print('bundled')"))), str(destination))
+        ran = subprocess.run([sys.executable, "-Sc", f"import {module}"], cwd=destination, capture_output=True)
+        assert ran.stdout == b"bundled\n", ran.stderr
+        assert len([*destination.rglob("*.before-bundle-*")]) == rounds * len(older)
+        assert all((destination / path).exists() for path in kept)
+
+
+def test_a_linked_package_that_hides_a_module_is_set_aside_as_a_link(tmp_path):
+    install(upload(tmp_path, targz(entry("__init__.py"))), str(tmp_path / "elsewhere"))
+    install(upload(tmp_path, targz(symlink("train", "../elsewhere"))), str(tmp_path / "dest"))
     install(upload(tmp_path, ARCHIVE), str(tmp_path / "dest"))
-    assert "hides the bundle's train.py" in caplog.text
+    assert sorted(os.listdir(tmp_path / "dest")) == ["train.before-bundle-1", "train.py"]
+    assert os.listdir(tmp_path / "elsewhere") == ["__init__.py"]
+
+
+def test_older_files_that_hide_nothing_stay(tmp_path):
+    older = ["train.pyc", "pkg.py", "space/__init__.py", "space.py", "data.py"]
+    install(upload(tmp_path, targz(*map(entry, older))), str(tmp_path / "dest"))
+    bundled = ["train.py", "pkg/__init__.py", "space/model.py", "data/rows.csv"]
+    install(upload(tmp_path, targz(*map(entry, bundled))), str(tmp_path / "dest"))
+    assert all((tmp_path / "dest" / path).exists() for path in older + bundled)

@@ -86,9 +86,18 @@ def test_a_lasting_error_is_reported_without_the_signature(tmp_path, monkeypatch
     with web_store(lambda: (status, b"", 0)) as uri, pytest.raises(BundleError) as caught:
         install(uri, str(tmp_path / "dest"))
     assert caught.value.recoverable
+    assert not caught.value.outage
     assert f"attempts: {attempts}" in str(caught.value)
     assert str(status) in str(caught.value).rpartition("cannot be fetched")[2].partition("http://")[0]
     assert "hunter2" not in str(caught.value)
+
+
+def test_without_a_limit_on_attempts_an_outage_is_left_to_the_agent(tmp_path, monkeypatch):
+    monkeypatch.setattr("flytekitplugins.multigpu.bundle.fetch._FIRST_PAUSE", 0.001)
+    for status, is_outage in (503, True), (403, False):
+        with web_store(lambda status=status: (status, b"", 0)) as uri, pytest.raises(BundleError) as caught:
+            install(uri, str(tmp_path / "dest"))
+        assert caught.value.outage == is_outage
 
 
 def test_a_store_that_fsspec_does_not_know(tmp_path):

@@ -169,12 +169,16 @@ def test_strict_fails_on_a_warning(invoke):
 
 def test_mistakes_get_one_clear_error(invoke, tmp_path):
     (tmp_path / "other.yaml").write_text("kind: Pod")
+    (tmp_path / "tab.yaml").write_text("kind: PodTemplate\ntemplate:\n\tspec: {}\n")
+    (tmp_path / "binary.yaml").write_bytes(b"kind: \xff")
     outcomes = {
         "has no 'trian'. Choose from: train.": invoke("ElasticTorch()", task="trian"),
         "plain is not a task with a config of this package": invoke("ElasticTorch()", task="plain"),
         "at line 12: ValueError: nnodes must be": invoke("ElasticTorch(nnodes=0)"),
         "install it, or import it inside the task": invoke("__import__('not_installed')"),
         "SetupError: FLYTE_MULTIGPU_TIMEOUT_HANG": invoke("ElasticTorch()", TIMEOUT_HANG="soon"),
+        r"line 3, column 1: found character '\t'": invoke("ElasticTorch()", "--pod-template", tmp_path / "tab.yaml"),
+        "invalid start byte": invoke("ElasticTorch()", "--pod-template", tmp_path / "binary.yaml"),
         "exactly one PodTemplate": invoke("ElasticTorch()", "--pod-template", tmp_path / "other.yaml"),
     }
     for words, result in outcomes.items():

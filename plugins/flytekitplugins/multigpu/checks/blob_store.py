@@ -24,12 +24,12 @@ def check(context: Context) -> Finding:
     if not context.blob_prefix:
         return skipped("no prefix was given")
     try:
-        return judge(context, context.blob_prefix, blobs.probe(context.blob_prefix))
+        return judge_probe(context, context.blob_prefix, blobs.probe(context.blob_prefix))
     except StoreError as error:
-        return judge(context, context.blob_prefix, error)
+        return judge_probe(context, context.blob_prefix, error)
 
 
-def judge(context: Context, prefix: str, probed: str | StoreError, *, holds_outputs: bool = False) -> Finding:
+def judge_probe(context: Context, prefix: str, probed: str | StoreError, *, holds_outputs: bool = False) -> Finding:
     """`probed` is what `blobs.probe` returned or raised. An outage only warns: it may be over before the task writes.
 
     Every job writes, and reads its outputs back before it publishes them. Some jobs need no other right.
@@ -47,3 +47,8 @@ def judge(context: Context, prefix: str, probed: str | StoreError, *, holds_outp
         f"grant its service account {grants}. On Azure, the role is Storage Blob Data Contributor.",
         only_warn=context.tolerant or not (holds_outputs and "read" in lacking),
     )
+
+
+def judge(context: Context, error: str | None) -> Finding:
+    # Until services/checking.py calls judge_probe.
+    return judge_probe(context, context.blob_prefix, "{}" if error is None else StoreError(error))

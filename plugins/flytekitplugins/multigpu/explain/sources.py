@@ -44,12 +44,15 @@ def settings_in_force(settings: Settings, variables: Variables) -> list[Setting]
         source = _AUTHOR if chosen is not None else variables.source(PREFIX + name.upper())
         return Setting(name, str(value), source or _DEFAULT)
 
+    restarts = setting("max_restarts", settings.max_restarts, job.max_restarts)
+    if job.launcher == "single" and job.max_restarts is None:  # The variable does not apply.
+        restarts = Setting("max_restarts", str(settings.max_restarts), _DEFAULT)
     report_only = setting("report_only", settings.report_only, job.report_only)
     if platform.forces_report_only(variables.values):
         report_only = Setting("report_only", "True", f"{variables.source(platform.FORCE_REPORT_ONLY)}, over any task")
     rows = [
         *(_limit(name, settings.limits, job, variables) for name in TIMEOUT_NAMES),
-        setting("max_restarts", settings.max_restarts, job.max_restarts),
+        restarts,
         report_only,
         setting("start_method", settings.start_method, job.start_method),
         setting("skip_checks", ", ".join(settings.skip_checks) or "none", job.skip_checks),
