@@ -6,14 +6,15 @@ import contextlib
 import functools
 import inspect
 import itertools
-import json
 import math
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from urllib.parse import quote, unquote
 
 from .settings.timeouts import Duration, to_seconds
 
@@ -22,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 SECTIONS = "sections"
 DIRECTORY_VARIABLE = "_FLYTE_MULTIGPU_SECTIONS"
 _MAX_NAME_CHARACTERS = 100
+_MAX_FILE_NAME_BYTES = 255
 _serials = itertools.count()
 
 
@@ -55,11 +57,13 @@ class slow_section:
 
     def __enter__(self) -> None:
         if directory := os.environ.get(DIRECTORY_VARIABLE):
-            file = Path(directory, f"{os.getpid()}-{threading.get_ident()}-{next(_serials)}")
+            # All is in the file's name, since a full disk has no room for any content.
+            label = re.sub("[%/\0]", lambda special: quote(special[0], safe=""), self._name).encode(errors="replace")
+            numbers = f"{os.getpid()} {threading.get_ident()} {next(_serials)} {self._limit} ".encode()
+            file = Path(directory, os.fsdecode((numbers + label)[:_MAX_FILE_NAME_BYTES]))
             self._files.append((os.getpid(), file))
-            # The content can fail on a full disk. The empty file then stands for a section without a limit.
             with contextlib.suppress(OSError):
-                file.write_text(json.dumps([self._name, self._limit]))
+                file.touch()
 
     def __exit__(self, *_: object) -> None:
         if self._files:
@@ -84,7 +88,6 @@ def open_sections(directory: Path) -> Iterator[OpenSection]:
     except OSError:
         return
     for file_name in names:
-        with contextlib.suppress(OSError, ValueError):
-            pid, thread, serial = map(int, file_name.split("-"))
-            name, limit = json.loads((directory / file_name).read_text() or '["", Infinity]')
-            yield OpenSection(pid, thread, serial, name, limit)
+        with contextlib.suppress(ValueError):
+            pid, thread, serial, limit, label = os.fsencode(file_name).decode(errors="ignore").split(" ", 4)
+            yield OpenSection(int(pid), int(thread), int(serial), unquote(label), float(limit))

@@ -113,6 +113,8 @@ class Coordinator:
             self._on_ready(now, member, message)
         elif isinstance(message, m.Unfit):
             self._leave_out(now, member, message.failure, fatal=not message.failure.recoverable)
+        elif isinstance(message, m.DiskFull):
+            member.full_disk = message.directory
         elif isinstance(message, m.Leaving):
             self._on_leaving(now, member)
         elif self._round:
@@ -173,6 +175,8 @@ class Coordinator:
         if round and round.manner != "finished" and (is_lead or round.needs(member.index)):
             round.fail(failure, now)
             self._stop_round(now, "preempted")
+        elif round:
+            round.departures[member.index] = failure
         if is_lead:
             # Stored at once: the ranks may use up the pod's grace period.
             self._conclude(now, (round.diagnosis() if round else None) or failure)
@@ -183,9 +187,11 @@ class Coordinator:
         round = self._round
         if round and member.index in {*round.seats, round.opener}:
             round.stopping.discard(member.index)
+            failure = diagnoses.node_lost(member, round.unfinished_on(member.index), how)
             if round.manner != "finished" and round.needs(member.index):
-                round.fail(diagnoses.node_lost(member, round.unfinished_on(member.index), how), now)
+                round.fail(failure, now)
                 return
+            round.departures.setdefault(member.index, failure)
         if self._verdict is None and not member.leaving:
             self._actions.append(Log(f"{member.label} is gone: {how}", warning=True))
 
@@ -199,7 +205,13 @@ class Coordinator:
         if isinstance(message, m.Opened) and member.index == round.opener and not (round.watch or round.manner):
             self._start_ranks(now, round, message.rendezvous)
         elif isinstance(message, m.RankFinished) and round.hosts(member.index, message.rank):
-            round.finish(message.rank, message.outputs)
+            round.finish(message)
+        elif isinstance(message, m.RankReturned) and round.hosts(member.index, message.rank):
+            round.returned.add(message.rank)
+        elif isinstance(message, m.RankAwaits) and round.hosts(member.index, message.rank):
+            round.awaiting[message.rank] = message.what
+        elif isinstance(message, m.FilesCollected) and round.collection:
+            round.collection.collected(member.index, message.step)
         elif isinstance(message, m.RoundFailed) and round.manner != "finished":
             round.fail(message.failure, now)
         elif isinstance(message, m.Stopped):
@@ -244,10 +256,11 @@ class Coordinator:
 
     def _advance_round(self, now: float, round: Round) -> None:
         if round.manner is None:
+            self._actions += round.advance_outputs(now)
             if round.succeeded:
                 self._conclude(now, None, round.outputs)
             elif round.watch and round.watch.failure:
-                round.fail(round.watch.failure, now)
+                round.fail_by_hang(round.watch.failure, now)
             if round.cause_is_known(now, self._settings.limits.shutdown):
                 self._stop_round(now, "failed")
         if round.manner is None or round.stopping:
@@ -322,7 +335,9 @@ class Coordinator:
     def _conclude(self, now: float, failure: Failure | None, outputs: m.HeldOutputs | None = None) -> None:
         if self._verdict is not None:
             return
-        self._verdict = m.Verdict(failure and failure.noting(*self._budget.history(failure)), outputs)
+        if failure:
+            failure = failure.noting(*diagnoses.full_disks(self.roster.hosts()), *self._budget.history(failure))
+        self._verdict = m.Verdict(failure, outputs)
         self._forming = None
         self._actions.append(Store(self._verdict))
         self._stop_round(now, "failed" if failure else "finished")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ..failure import Failure, name_ranks, name_some, setup_error
@@ -115,6 +115,24 @@ def left_early(failure: Failure, ranks: Collection[int], pods: list[str]) -> Fai
         "numbers of batches.",
         restartable=False,
     )
+
+
+def never_exited(hang: Failure, rank: int, pod: str, awaited: str) -> Failure:
+    return replace(
+        hang,
+        summary=f"rank {rank} on pod {pod} returned from the task, but had to be killed while it waited for {awaited}. "
+        f"{hang.summary}",
+        remedy="end that before the task returns, or make the thread a daemon if its work may be lost. If it only "
+        "needs longer, raise `Timeouts(idle=...)`.",
+        restartable=False,
+        rank=rank,
+        pod=pod,
+    )
+
+
+def full_disks(members: Iterable[Member]) -> list[str]:
+    full = [f"{member.full_disk} in pod {member.name}" for member in members if member.full_disk]
+    return [f"The disk is full at {name_some(full, 3)}. Write less, or raise `ephemeral_storage`."] if full else []
 
 
 def left_without_a_word(failure: Failure, ranks: Collection[int], pods: list[str]) -> Failure:

@@ -133,10 +133,68 @@ class HeldOutputs:
 
 
 @dataclass(frozen=True)
+class RankAwaits(Message):
+    """The rank's function has returned, and it waits for `what`. Empty once that is over."""
+
+    round: int
+    rank: int
+    what: str
+
+
+@dataclass(frozen=True)
+class RankReturned(Message):
+    """The rank's function and threads have ended. Sent only in a task whose outputs may be files."""
+
+    round: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class AllReturned(Message):
+    """Rank 0 may convert its outputs."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class ReturnedFiles:
+    prefix: str
+    """Where rank 0 has recorded which files and directories it uploaded."""
+    has_directory: bool
+
+
+@dataclass(frozen=True)
 class RankFinished(Message):
+    """The rank has its result. Its agent passes this on once its exit handlers have ended too."""
+
     round: int
     rank: int
     outputs: HeldOutputs | None = None
+    files: ReturnedFiles | None = None
+
+
+CollectionStep = Literal["list", "compare", "upload"]
+
+
+@dataclass(frozen=True)
+class CollectFiles(Message):
+    round: int
+    step: CollectionStep
+    prefix: str
+    pods: int
+
+
+@dataclass(frozen=True)
+class FilesCollected(Message):
+    round: int
+    step: CollectionStep
+
+
+@dataclass(frozen=True)
+class DiskFull(Message):
+    """Empty once there is room again."""
+
+    directory: str
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Member:
     ready: Ready | None = None
     unfit: Failure | None = None
     leaving: bool = False
+    full_disk: str = ""
 
     @property
     def index(self) -> int:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 
 from ..failure import ROLES, Failure
 from . import diagnoses
+from .actions import Action, Send
+from .collection import Collection
 from .hangs import HangWatch
-from .messages import HeldOutputs, Seat, StopManner
+from .messages import AllReturned, HeldOutputs, RankFinished, ReturnedFiles, Seat, StopManner
 
 # A bystander's error can outrun its cause: the culprit may close its sockets in a `finally` block first.
 WAIT_FOR_CAUSE = 5.0
@@ -23,6 +25,14 @@ class Round:
     began: float
     watch: HangWatch | None = None
     """Set once the ranks have been started."""
+    awaiting: dict[int, str] = field(default_factory=dict)
+    """What ranks wait for whose function has returned."""
+    returned: set[int] = field(default_factory=set)
+    may_convert: bool = False
+    files: ReturnedFiles | None = None
+    collection: Collection | None = None
+    departures: dict[int, Failure] = field(default_factory=dict)
+    """Of pods that left when their ranks had finished, which matters only if they hold returned files."""
     finished: set[int] = field(default_factory=set)
     failed: set[int] = field(default_factory=set)
     outputs: HeldOutputs | None = None
@@ -40,7 +50,8 @@ class Round:
 
     @property
     def succeeded(self) -> bool:
-        return self.failure is None and len(self.finished) == self.world_size
+        is_collected = self.collection.is_complete if self.collection else self.files is None
+        return self.failure is None and len(self.finished) == self.world_size and is_collected
 
     def hosts(self, index: int, rank: int) -> bool:
         return index in self.seats and rank in self.seats[index].ranks
@@ -49,13 +60,40 @@ class Round:
         return [rank for rank in self.seats[index].ranks if rank not in self.finished] if index in self.seats else []
 
     def needs(self, index: int) -> bool:
-        return bool(self.unfinished_on(index)) or (index == self.opener and self.watch is None)
+        collects = self.collection is not None and index in self.collection.pods
+        return collects or bool(self.unfinished_on(index)) or (index == self.opener and self.watch is None)
 
-    def finish(self, rank: int, outputs: HeldOutputs | None) -> None:
-        if self.manner is None and rank not in self.failed:
-            self.finished.add(rank)
-            if rank == 0:
-                self.outputs = outputs
+    def finish(self, result: RankFinished) -> None:
+        if self.manner is None and result.rank not in self.failed:
+            self.finished.add(result.rank)
+            self.returned.add(result.rank)
+            self.awaiting.pop(result.rank, None)
+            if result.rank == 0:
+                self.outputs, self.files = result.outputs, result.files
+
+    def advance_outputs(self, now: float) -> list[Action]:
+        """Lets rank 0 convert its outputs, and later has the pods add their files."""
+        if self.failure or 0 not in self.returned:
+            return []
+        if not self.may_convert and 0 not in self.finished:
+            # Ranks that wait for rank 0 in a collective will not return, and its exit is what tells them.
+            self.may_convert = len(self.returned) == self.world_size or bool(self.watch and 0 in self.watch.missed)
+            return [Send(min(self.seats), AllReturned(self.number))] if self.may_convert else []
+        if not (self.files and len(self.finished) == self.world_size):
+            return []
+        self.collection = self.collection or Collection(self.number, self.files, list(self.seats.values()))
+        for index in self.departures.keys() & self.collection.pods:
+            self.fail(self.departures[index].noting("Its files of the returned directory were not yet stored."), now)
+        return [] if self.failure else self.collection.advance()
+
+    def fail_by_hang(self, failure: Failure, now: float) -> None:
+        awaited = {rank: what for rank, what in self.awaiting.items() if what}
+        # When all have returned, the rest may only be waiting for the one that has something left.
+        rank = min(awaited, default=None) if len(self.returned | awaited.keys()) == self.world_size else failure.rank
+        rank = failure.rank if failure.rank in awaited else rank
+        if failure.code == "RankHung" and rank is not None and rank in awaited:
+            failure = diagnoses.never_exited(failure, rank, self._pods_of({rank})[0], awaited[rank])
+        self.fail(failure, now)
 
     def fail(self, failure: Failure, now: float) -> None:
         """Keeps the first failure of the highest role."""

@@ -6,12 +6,13 @@ import asyncio
 import shutil
 import time
 from collections.abc import Coroutine, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..failure import Failed, Failure, setup_error
 from ..gang import messages as m
 from ..wire import Message
-from . import memory
+from . import disk, memory
 from .context import Pod
 from .launcher import Launcher
 from .logs import log
@@ -29,6 +30,8 @@ class Host:
         self._group: RankGroup | None = None
         self._starting: list[asyncio.Task[None]] = []
         self._stopping: asyncio.Task[None] | None = None
+        self._working_directory = Path.cwd()
+        self._full_disk = ""
         self.leaving = False
 
     async def prepare(self, fault: Failure | None = None) -> None:
@@ -54,6 +57,7 @@ class Host:
 
     def beat(self) -> None:
         self._pod.send(m.Heartbeat(self._pod.step, *memory.usage()))
+        self._look_at_disks(self._pod.directory.parent)
         if self._pod.unfinished_work:
             self._pod.send(m.Finishing(self._pod.unfinished_work[0]))
         for service in self._services:
@@ -99,10 +103,14 @@ class Host:
         self._starting.append(self._pod.background(reporting_failure()))
 
     async def _open(self, request: m.Open) -> None:
+        disk.make_room(self._pod.directory)
         self._pod.send(m.Opened(request.round, await self._launcher.open(self._pod, request)))
 
     async def _start(self, start: m.Start) -> None:
         self._pod.step = "running its ranks"
+        disk.make_room(self._pod.directory)
+        self._full_disk = ""
+        self._pod.send(m.DiskFull(""))
         self._group = group = RankGroup(self._pod, start, self._from_rank)
         shared = {name: value for s in self._services for name, value in s.rank_environment(start).items()}
         for service in self._services:
@@ -110,8 +118,17 @@ class Host:
         await group.launch(lambda rank: {**self._launcher.rank_environment(self._pod, start, rank), **shared})
 
     def _from_rank(self, rank: Rank, message: Message) -> None:
+        if isinstance(message, m.RoundFailed):
+            self._look_at_disks(self._pod.directory.parent, self._working_directory)
         for service in self._services:
             service.from_rank(rank, message)
+
+    def _look_at_disks(self, *directories: Path) -> None:
+        """What was full stays so for the round, since a rank's exit may free the room that it lacked."""
+        if not self._full_disk and (full := next(filter(disk.is_full, directories), None)):
+            self._full_disk = str(full)
+            log.warning(f"The disk is full at {full}.")
+            self._pod.send(m.DiskFull(self._full_disk))
 
     async def _stop(self, manner: m.StopManner) -> None:
         deadline = time.monotonic() + self._pod.settings.limits.shutdown

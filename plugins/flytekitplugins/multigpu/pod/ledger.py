@@ -10,8 +10,8 @@ from .. import wire
 from ..gang.messages import Verdict
 from ..storage import blobs
 from ..storage.errors import StoreError
-from ..storage.outage import ANSWER_TIMEOUT, OUTAGE_TIMEOUT, Outage
-from .storage import OPERATION_LIMIT, Storage, ride_out
+from ..storage.outage import ANSWER_TIMEOUT, OUTAGE_TIMEOUT, Outage, ride_out_async
+from .storage import OPERATION_LIMIT, Storage
 from .storage_worker import Operation
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Ledger:
     ) -> str | None:
         # Weeks of training may hang on this one write, so even a refusal gets the time to pass.
         outage = Outage(purpose, refusal_timeout=OUTAGE_TIMEOUT)
-        return await ride_out(
+        return await ride_out_async(
             lambda: self._storage.call(operation, uri, _text(record), limit=limit, outage=outage), outage
         )
 

@@ -14,12 +14,11 @@ from ..bundle import BundleError, Installed
 from ..failure import Failed, Failure, setup_error
 from ..gang.messages import MPI_LAUNCHER_INDEX, Ready
 from ..storage.errors import StoreError
-from ..storage.outage import Outage
+from ..storage.outage import Outage, ride_out_async
 from . import gpu_count
 from .context import Pod
 from .launcher import Launcher
 from .logs import STDERR, STDOUT, ProcessLog, log
-from .storage import ride_out
 
 RUNTIME_PACKAGES_VARIABLE = "_F_RUNTIME_PACKAGES"
 _COMPARED_PACKAGES = ("flytekitplugins-multigpu", "flytekit", "torch", "horovod")
@@ -69,7 +68,7 @@ async def _install_bundle(pod: Pod) -> Installed | None:
     pod.step = "fetching the code"
     uri, destination, limit = fast_execute.uri, fast_execute.dest_dir or "", pod.settings.limits.startup
     try:
-        answer = await ride_out(
+        answer = await ride_out_async(
             lambda: pod.storage.call("install", uri, destination, limit=limit), Outage("fetch the task's code")
         )
     except (BundleError, StoreError) as error:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..failure import Failure
-from ..gang.messages import RankFinished, RoundFailed, Start, StopManner
+from ..gang.messages import RankAwaits, RankFinished, RoundFailed, Start, StopManner
 from ..rank import frames
-from ..rank.messages import RankAssignment
+from ..rank.messages import OTHERS_AT_WORK, ExitHandlersEnded, RankAssignment
 from ..wire import Message
 from . import memory
 from .context import Pod
@@ -30,6 +30,8 @@ class Rank:
     directory: Path
     """The rank's own, for this round."""
     worker: Worker | None = None
+    result: RankFinished | None = None
+    """Held back while its exit handlers run."""
     reported: bool = False
     """Whether its outcome is known."""
 
@@ -47,6 +49,8 @@ class RankGroup:
         pod, start = self._pod, self._start
         for rank in self.ranks:
             rank.directory.mkdir(parents=True, exist_ok=True)
+            if rank.number == 0:
+                (rank.directory / OTHERS_AT_WORK).touch()
             output = ProcessLog(f"rank {rank.number}", pod.log_directory / f"rank-{rank.number}.log")
             environment = {**pod.code_environment, **environment_of(rank.number)}
             rank.worker = await pod.spawner.start(
@@ -88,10 +92,8 @@ class RankGroup:
             await asyncio.wait([asyncio.ensure_future(worker.process.wait()) for worker in workers], timeout=grace)
         for rank in self.ranks:
             if rank.worker and rank.worker.process.status is None and manner != "failed":
-                log.warning(
-                    f"Killing rank {rank.number}, which has not exited within `shutdown`. What its threads and exit "
-                    "handlers were still writing is lost: wait for that inside the task, or raise the limit."
-                )
+                loss = "Its threads and exit handlers had ended" if rank.reported else "What it was saving is lost"
+                log.warning(f"Killing rank {rank.number}, which has not exited within `shutdown`. {loss}.")
 
     async def flush_output(self) -> None:
         await asyncio.gather(*(rank.worker.last_words() for rank in self.ranks if rank.worker))
@@ -103,11 +105,16 @@ class RankGroup:
         worker.link.end_input()
         await listening
         worker.link.close()
-        if not rank.reported and not self._stopping:
+        if self._stopping:
+            return
+        # Libraries often crash as they are torn down. A kill from outside may have cut any work short.
+        if rank.reported or (rank.result and status not in (-signal.SIGKILL, -signal.SIGTERM)):
+            if status != 0:
+                log.warning(f"rank {rank.number} {_how_it_ended(status)} in its exit handlers, after its result.")
+            self._report(rank, rank.result)
+        else:
             crash = self._crash(rank, status).with_last_words(await worker.last_words(0.02))
             self._hear(rank, RoundFailed(self._start.round, crash))
-        elif status != 0 and not self._stopping:
-            log.warning(f"rank {rank.number} {_how_it_ended(status)} in its exit handlers, after its result.")
 
     async def _listen(self, rank: Rank, worker: Worker) -> None:
         async for message in worker.link:
@@ -116,16 +123,25 @@ class RankGroup:
     def _hear(self, rank: Rank, message: Message) -> None:
         """Services hear first, so that how far a rank got reaches the lead ahead of its outcome."""
         self._on_message(rank, message)
-        if isinstance(message, RankFinished | RoundFailed) and not rank.reported and not self._stopping:
-            rank.reported = True
+        if isinstance(message, RankFinished):
+            rank.result = message
+        elif isinstance(message, RoundFailed | ExitHandlersEnded):
+            self._report(rank, message if isinstance(message, RoundFailed) else rank.result)
+        elif isinstance(message, RankAwaits):
             self._pod.send(message)
+
+    def _report(self, rank: Rank, outcome: RankFinished | RoundFailed | None) -> None:
+        if outcome and not rank.reported and not self._stopping:
+            rank.reported = True
+            self._pod.send(outcome)
 
     def _crash(self, rank: Rank, status: int) -> Failure:
         name = self._pod.identity.name
         dump = frames.read_crash_dump(rank.directory)
+        moment = "in its exit handlers" if rank.result else "before the task returned"
         failure = Failure(
             "RankCrashed",
-            f"rank {rank.number} on pod {name} {_how_it_ended(status)} before the task returned.",
+            f"rank {rank.number} on pod {name} {_how_it_ended(status)} {moment}.",
             "see its last output below. Native code that crashes or calls exit() ends a rank this way.",
             location=frames.location_in_dump(dump),
             detail=dump,

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from ..settings.values import format_duration
-from ..storage.errors import StoreError, Unavailable
+from ..storage.errors import Unavailable
 from ..storage.outage import ANSWER_TIMEOUT, Outage
 from . import storage_worker
 from .logs import ProcessLog
 from .spawner import Spawner, Worker
 from .storage_worker import Operation, StorageBegan, StorageReply, StorageRequest
-
-T = TypeVar("T")
 
 OPERATION_LIMIT = 60.0
 _IMPORT_LIMIT = 600.0
@@ -85,18 +81,6 @@ class Storage:
     def _answer(self, reply: StorageReply) -> None:
         if (answer := self._answers.get(reply.id)) and not answer.done():
             answer.set_result(reply)
-
-
-async def ride_out(operation: Callable[[], Awaitable[T]], outage: Outage) -> T:
-    """Repeats `operation` for as long as `outage` allows. Raises StoreError."""
-    while True:
-        try:
-            result = await operation()
-        except StoreError as error:
-            await asyncio.sleep(outage.pause_after(error))
-        else:
-            outage.end()
-            return result
 
 
 def _silence(seconds: float) -> str:

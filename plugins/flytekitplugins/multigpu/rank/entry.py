@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import os
-import signal
 import sys
 from pathlib import Path
 
 from ..child import Channel
 from ..failure import Failure
-from ..gang.messages import RankFinished, RoundFailed
-from . import checkpointing, errors, frames
+from ..gang.messages import RankAwaits, RankFinished, RoundFailed
+from ..outputs.returned import ReturnValue
+from . import checkpointing, errors, frames, threads
 from .flytekit_hooks import Execution, FlytekitRun
-from .messages import EXCEPTIONS_VARIABLE, IN_RANK_VARIABLE, RankAssignment
+from .messages import EXCEPTIONS_VARIABLE, IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
+from .sigterm import SigtermRecord
 from .watching import assembly as watching
 
 
@@ -22,14 +23,19 @@ def main(channel: Channel) -> None:
     assignment = channel.receive(RankAssignment)
     os.environ[IN_RANK_VARIABLE] = str(assignment.rank)
     faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
-    signals = _SignalRecord()
+    sigterm = SigtermRecord()
     checkpointing.install(assignment, channel)
     on_return = watching.install(assignment, channel)
-    execution = FlytekitRun(assignment, on_return).run()
-    # Sent before the exit handlers run: they can hang, and they close the sockets that bystanders then complain of.
-    if execution.finished and not signals.has_seen(signal.SIGTERM):
-        channel.send(RankFinished(assignment.round, assignment.rank, execution.outputs))
+    execution = FlytekitRun(assignment, ReturnValue(assignment, channel), on_return).run()
+    if execution.finished and not sigterm.received:
+        threads.wait(assignment, channel)
+        channel.send(RankFinished(assignment.round, assignment.rank, execution.outputs, execution.files))
+        channel.send(RankAwaits(assignment.round, assignment.rank, "its exit handlers"))
+        threads.run_exit_handlers()
+    if execution.finished and not sigterm.received:
+        channel.send(ExitHandlersEnded())
     else:
+        # Sent before the exit handlers run: they can hang, and they close sockets that bystanders then complain of.
         _leave_exception_for_caller(assignment, execution.error)
         failure = _failure(assignment, execution)
         if errors.is_bystanders(execution.error):
@@ -63,24 +69,3 @@ def _leave_exception_for_caller(assignment: RankAssignment, error: BaseException
 
         with contextlib.suppress(Exception):
             Path(directory, str(assignment.rank)).write_bytes(cloudpickle.dumps(error))
-
-
-class _SignalRecord:
-    """Notices signals whatever handler the user's code installs: Trainer answers SIGTERM by returning normally."""
-
-    def __init__(self) -> None:
-        self._read_end, self._write_end = os.pipe()
-        os.set_blocking(self._read_end, False)
-        os.set_blocking(self._write_end, False)
-        signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
-        os.register_at_fork(after_in_child=self._stop_in_fork)
-
-    def _stop_in_fork(self) -> None:
-        if (current := signal.set_wakeup_fd(-1)) != self._write_end:
-            signal.set_wakeup_fd(current)
-
-    def has_seen(self, number: int) -> bool:
-        try:
-            return number in os.read(self._read_end, 65536)
-        except OSError:
-            return False

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..failure import Failure
+from ..storage.errors import Unavailable, outage_behind
 from . import frames
 from .messages import RankAssignment
 
@@ -87,6 +88,9 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
         return replace(
             failure, remedy="NCCL failed on this rank's own GPU. Run with NCCL_DEBUG=INFO.", restartable=True
         )
+    if outage_behind(error) or any(isinstance(link, Unavailable) for link in chain(error)):
+        remedy = "the blob store did not answer. Check that the pod can reach it."
+        return replace(failure, remedy=remedy, recoverable=True, restartable=True)
     if failure.origin == "system":
         return replace(failure, remedy="flytekit failed outside the task's function. See the trace below.")
     if failure.recoverable:

@@ -15,6 +15,7 @@ from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from flyteidl.core.execution_pb2 import ExecutionError
 from flytekit import FlyteContextManager
 from flytekit.bin import entrypoint
+from flytekit.core import utils
 from flytekit.core.base_task import IgnoreOutputs, PythonTask
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.system import FlyteNonRecoverableSystemException
@@ -22,9 +23,10 @@ from flytekit.exceptions.user import FlyteUserRuntimeException
 from flytekit.models.literals import LiteralMap
 
 from ..failure import Failure
-from ..gang.messages import HeldOutputs
+from ..gang.messages import HeldOutputs, ReturnedFiles
+from ..outputs.returned import ReturnValue
 from ..storage import blobs
-from . import inputs
+from . import inputs, transfers
 from .errors import is_bystanders
 from .messages import RankAssignment
 
@@ -37,22 +39,27 @@ class Execution:
 
     finished: bool = False
     outputs: HeldOutputs | None = None
+    files: ReturnedFiles | None = None
     error: BaseException | None = None
     error_document: Failure | None = None
 
 
 class FlytekitRun:
-    def __init__(self, assignment: RankAssignment, on_return: Callable[[], None]) -> None:
+    def __init__(self, assignment: RankAssignment, value: ReturnValue, on_return: Callable[[], None]) -> None:
         """`on_return` is called when the task's function has ended, before its outputs are stored."""
         self._assignment = assignment
+        self._value = value
         self._on_return = on_return
         self._inputs = inputs.install(assignment)
         self._execution = Execution()
-        self._dispatched = False
+        self._dispatched = self._is_converting = False
+        self._results: dict[str, Any] = {}
+        """What flytekit would have written for Flyte, by file name."""
 
     def run(self) -> Execution:
         self._hook_dispatch()
-        self._hook_uploads()
+        self._hook_results()
+        transfers.install(self._on_upload)
         self._hook_tracebacks()
         logging.getLogger("flytekit").addFilter(self._is_worth_logging)
         name, *arguments = sys.argv = list(self._assignment.command)
@@ -89,15 +96,19 @@ class FlytekitRun:
             del task.execute
             self._inputs.register(values)
             try:
-                return execute(**values)
+                value = execute(**values)
+                self._on_return()
+                self._value.settle(value, task.python_interface.outputs)
+                return value
             except IgnoreOutputs:
                 self._execution.finished = True
+                self._on_return()
+                self._value.settle(None, task.python_interface.outputs)
                 raise
             except BaseException as error:
                 self._execution.error = error
-                raise
-            finally:
                 self._on_return()
+                raise
 
         def drop_result(parameters: Any, result: Any) -> LiteralMap:
             post_execute(parameters, result)
@@ -106,6 +117,34 @@ class FlytekitRun:
         task.execute = execute_as_rank
         if self._assignment.rank != 0:
             task.post_execute = drop_result
+        self._hook_conversions(task)
+
+    def _hook_conversions(self, task: Any) -> None:
+        """Some transformers, such as a dataframe's, reach the store by themselves."""
+        to_values, to_literals, uri = (
+            task._literal_map_to_python_input,
+            task._output_to_literal_map,
+            self._assignment.output_prefix,
+        )
+
+        def convert_inputs(*arguments: Any) -> Any:
+            del task._literal_map_to_python_input
+            return transfers.insist("read the task's inputs", uri, lambda: to_values(*arguments))
+
+        async def convert_outputs(*arguments: Any) -> Any:
+            self._is_converting = True
+            try:
+                if self._value.is_lazy:
+                    return await to_literals(*arguments)
+                return await transfers.insist_async("store the task's outputs", uri, lambda: to_literals(*arguments))
+            finally:
+                self._is_converting = False
+
+        task._literal_map_to_python_input, task._output_to_literal_map = convert_inputs, convert_outputs
+
+    def _on_upload(self, path: str, uri: str) -> None:
+        if self._is_converting:
+            self._value.uploading(path, uri)
 
     def _hook_tracebacks(self) -> None:
         """Errors in loading the task and in converting values pass only here."""
@@ -116,7 +155,8 @@ class FlytekitRun:
         def remember(error: Exception) -> Any:
             wrapped = isinstance(error, FlyteUserRuntimeException | FlyteNonRecoverableSystemException)
             self._execution.error = self._execution.error or getattr(error, "value" if wrapped else "", error)
-            return format_traceback(error)
+            # A file name can hold lone surrogates, over which flytekit would fail to make its error.
+            return format_traceback(error).encode(errors="backslashreplace").decode()
 
         entrypoint.get_traceback_str = remember
 
@@ -124,44 +164,60 @@ class FlytekitRun:
         """Every other rank's trace, presented as the user's error, would bury the cause."""
         return record.funcName != "_dispatch_execute" or not is_bystanders(self._execution.error)
 
-    def _hook_uploads(self) -> None:
-        put_data = FileAccessProvider.put_data
+    def _hook_results(self) -> None:
+        """They stay in memory, so that a full disk cannot change them."""
+        write_proto, put_data = utils.write_proto_to_file, FileAccessProvider.put_data
         deck = blobs.join(self._assignment.output_prefix, "deck.html")
+
+        def write_as_rank(message: Any, path: str) -> None:
+            if _is_engine_directory(os.path.dirname(path)):
+                self._results[os.path.basename(path)] = message
+            else:
+                write_proto(message, path)
 
         def put_as_rank(
             access: FileAccessProvider, local_path: Any, remote_path: str, *args: Any, **kwargs: Any
         ) -> Any:
-            state = FlyteContextManager.current_context().execution_state
-            if state and str(local_path) == str(state.engine_dir):
-                self._hold_back(Path(local_path))
-                if any(Path(local_path).iterdir()):  # Offloaded literals, which hold their real address.
-                    put_data(access, local_path, remote_path, *args, **kwargs)
-                return remote_path
+            if _is_engine_directory(local_path):
+                self._hold_back()
+                if not any(Path(local_path).glob("*")):
+                    return remote_path
             if self._assignment.rank != 0 and remote_path.replace("//deck.html", "/deck.html") == deck:
                 return remote_path
             return put_data(access, local_path, remote_path, *args, **kwargs)
 
-        FileAccessProvider.put_data = put_as_rank
+        utils.write_proto_to_file, FileAccessProvider.put_data = write_as_rank, put_as_rank
 
-    def _hold_back(self, engine_directory: Path) -> None:
-        for file in engine_directory.iterdir():
-            if file.name in _RESULT_FILES:
+    def _hold_back(self) -> None:
+        for name, message in self._results.items():
+            if isinstance(message, ErrorDocument):
+                self._execution.error_document = _as_failure(message.error)
+            elif name in _RESULT_FILES:
                 if self._assignment.rank == 0:
-                    self._store_result(file)
-                self._execution.finished = self._execution.error_document is None
-                file.unlink()
-            elif file.name == "error.pb" or file.match("error-*.pb"):
-                self._execution.error_document = _as_failure(ErrorDocument.FromString(file.read_bytes()).error)
-                file.unlink()
+                    self._store_result(name, message)
+                self._execution.finished = True
 
-    def _store_result(self, file: Path) -> None:
+    def _store_result(self, name: str, message: Any) -> None:
         uri = self._assignment.held_outputs_uri
-        try:
-            blobs.write(uri, file.read_bytes())
-            self._execution.outputs = HeldOutputs(uri, file.name)
-        except Exception as error:
-            self._execution.error = error
-            self._execution.error_document = Failure("SYSTEM", "", detail=f"Cannot write {uri}", origin="system")
+        objects = {}
+        for literal in getattr(message, "literals", {}).values():
+            if (file_name := literal.offloaded_metadata.uri.rpartition("/")[2]) in self._results:
+                # Under flytekit's fixed name, a cut-off rank 0 of an old round could overwrite it.
+                literal.offloaded_metadata.uri = f"{uri}-{file_name}"
+                objects[literal.offloaded_metadata.uri] = self._results[file_name]
+
+        def store() -> ReturnedFiles | None:
+            for address, content in {**objects, uri: message}.items():
+                blobs.write(address, content.SerializeToString())
+            return self._value.record_uploads()
+
+        self._execution.files = transfers.insist("store the task's outputs", uri, store)
+        self._execution.outputs = HeldOutputs(uri, name)
+
+
+def _is_engine_directory(path: object) -> bool:
+    state = FlyteContextManager.current_context().execution_state
+    return bool(state) and str(path) == str(state.engine_dir)
 
 
 def replace_checkpoint(make: Callable[[], Any]) -> None:

@@ -1,4 +1,4 @@
-"""What the agent tells a rank."""
+"""What a rank and its agent tell each other of its start and its end."""
 
 from __future__ import annotations
 
@@ -12,6 +12,13 @@ from ..wire import Message
 IN_RANK_VARIABLE = "_FLYTE_MULTIGPU_RANK"
 # In a local run, where a rank leaves its exception for the caller.
 EXCEPTIONS_VARIABLE = "_FLYTE_MULTIGPU_EXCEPTIONS"
+# A file in rank 0's directory, which the agent removes when rank 0 may convert its outputs.
+OTHERS_AT_WORK = "others-at-work"
+
+
+@dataclass(frozen=True)
+class ExitHandlersEnded(Message):
+    pass
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from ..outputs.service import Collecting
 from ..pod.service import Service
 from .checking import Checking
 from .checkpointing import Checkpointing
 from .reporting import Reporting
 from .watching import Watching
 
-SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing, Reporting)
+SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing, Collecting, Reporting)

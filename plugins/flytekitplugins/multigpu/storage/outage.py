@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import logging
 import math
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -86,20 +88,45 @@ def ride_out(
 
     `uri` is any address in the store. `waiting` is entered for as long as the store is known to be down.
     """
-    with contextlib.ExitStack() as stack, _watching_for_silence(outage, uri, waiting):
-        has_failed = False
+    with _pausing(outage, uri, waiting) as pause_after:
         while True:
             try:
-                result = operation()
+                return operation()
             except StoreError as error:
-                pause = outage.pause_after(error)
-                if not has_failed:
-                    has_failed = True
-                    stack.enter_context(waiting())
-                time.sleep(pause)
-            else:
-                outage.end()
-                return result
+                time.sleep(pause_after(error))
+
+
+async def ride_out_async(
+    operation: Callable[[], Awaitable[T]],
+    outage: Outage,
+    uri: str | None = None,
+    waiting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+) -> T:
+    """As `ride_out`. The agent gives no `uri`: its requests have deadlines, and it must not load a store's library."""
+    with _pausing(outage, uri, waiting) as pause_after:
+        while True:
+            try:
+                return await operation()
+            except StoreError as error:
+                await asyncio.sleep(pause_after(error))
+
+
+@contextlib.contextmanager
+def _pausing(
+    outage: Outage, uri: str | None, waiting: Callable[[], AbstractContextManager[object]]
+) -> Iterator[Callable[[StoreError], float]]:
+    with contextlib.ExitStack() as stack:
+        begin_waiting = functools.cache(lambda: stack.enter_context(waiting()))
+
+        def pause_after(error: StoreError) -> float:
+            pause = outage.pause_after(error)
+            begin_waiting()
+            return pause
+
+        if uri:
+            stack.enter_context(_watching_for_silence(outage, uri, waiting))
+        yield pause_after
+    outage.end()
 
 
 @contextlib.contextmanager

@@ -48,6 +48,8 @@ class HangWatch:
         self._told: set[tuple[str, bool]] = set()
         self.failure: Failure | None = None
         """Setting this ends the round."""
+        self.missed: tuple[int, ...] = ()
+        """The ranks that others were last seen to wait for."""
         self.collectives = 0
         """How far the round got. A failure that repeats no further on is not restarted."""
 
@@ -78,6 +80,7 @@ class HangWatch:
         if now < self._next_look:
             return []
         finding = assess(self._expected_at(now), self._settings.limits)
+        self.missed = finding.culprits if finding and finding.cause in ("absent", "working") else ()
         self._next_look = now + min(len(self._states) / _RANKS_PER_SECOND, self._time_to_next_mark(finding))
         if finding is None or not finding.worrying:
             # Work that comes and goes must not make one long wait look like many.

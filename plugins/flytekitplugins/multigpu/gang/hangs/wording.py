@@ -20,7 +20,7 @@ _MOST_IN_OVERVIEW = 200
 _DECLARE = "If the wait is intended, put it in `with slow_section(name, timeout=...)`"
 _CONDITIONS = {
     "starting": "is still starting",
-    "returned": "has returned from the task and is storing its outputs",
+    "returned": "has returned from the task, and has yet to exit",
     "finished": "has returned from the task",
     "silent": "is in native code that holds the GIL",
     "stopped": "is stopped by SIGSTOP or a debugger",

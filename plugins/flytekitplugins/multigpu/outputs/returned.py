@@ -1,0 +1,155 @@
+"""A rank's return value: the paths in it, and the moment at which rank 0 may convert it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import datetime
+import enum
+import io
+import os
+import tempfile
+import time
+import types
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+from flytekit import FlyteContextManager, StructuredDataset
+from flytekit.types.directory import FlyteDirectory
+from flytekit.types.file import FlyteFile
+
+from ..checkpoints.messages import SCRATCH_VARIABLE
+from ..child import Channel
+from ..gang.messages import RankReturned, ReturnedFiles
+from ..rank import threads
+from ..rank.messages import OTHERS_AT_WORK, RankAssignment
+from ..storage import blobs
+from ..storage.outage import pauses
+from . import records
+from .collector import UPLOADS
+from .records import RankFolders, Upload
+
+_PLAIN = (int, float, str, bool, type(None), datetime.date, datetime.timedelta, enum.Enum)
+_CONTAINERS = (list, dict, typing.Union, types.UnionType)
+# They must fit a message. Beyond that, a rank's directories are taken to be where rank 0's are.
+_MOST_DIRECTORIES = 1000
+
+
+class ReturnValue:
+    def __init__(self, assignment: RankAssignment, channel: Channel) -> None:
+        self._assignment = assignment
+        self._channel = channel
+        self._positions: dict[str, str] = {}
+        self._bases: dict[str, str] = {}
+        self._uploads: dict[str, Upload] = {}
+        self.is_lazy = False
+        """Whether converting it runs the user's code, which can happen only once."""
+
+    def settle(self, value: Any, output_types: dict[str, Any]) -> None:
+        """Called when the task's function has returned. Returns when `value` is ready to be converted."""
+        is_plain = all(map(_is_plain, output_types.values()))
+        outputs = list(value) if isinstance(value, tuple) else [value]
+        lazy = [] if is_plain else [o for o in outputs if isinstance(o, Iterator) and not isinstance(o, io.IOBase)]
+        self.is_lazy = bool(lazy)
+        if self._assignment.rank != 0:
+            for iterator in lazy:
+                collections.deque(iterator, maxlen=0)
+        elif lazy:  # Its body has yet to run, side by side with the other ranks'.
+            self._announce(outputs, output_types)
+            return
+        threads.wait(self._assignment, self._channel)
+        # No other rank can change a plain value, and rank 0 need not keep its GPU for them.
+        if not is_plain:
+            self._wait_for_writers(self._announce(outputs, output_types))
+
+    def uploading(self, path: str, uri: str) -> None:
+        """Called before each upload of the conversion."""
+        path = os.path.abspath(path)
+        sandbox = FlyteContextManager.current_context().file_access.local_sandbox_dir
+        if path in self._positions or not Path(path).is_relative_to(sandbox):  # Otherwise a transformer's own draft.
+            holders = [name for name, base in self._bases.items() if Path(path).is_relative_to(base)]
+            base = max(holders, key=lambda name: len(self._bases[name]), default="")
+            relative = os.path.relpath(path, self._bases[base]) if base else ""
+            position, stamps = self._positions.get(path, ""), records.take_stamps(path)
+            self._uploads[uri] = Upload(path, uri, os.path.isdir(path), position, base, relative, stamps)
+
+    def record_uploads(self) -> ReturnedFiles | None:
+        """Raises StoreError."""
+        if not self._uploads:
+            return None
+        prefix, uploads = f"{self._assignment.held_outputs_uri}-files", self._uploads.values()
+        blobs.write(blobs.join(prefix, UPLOADS), records.encode(uploads))
+        return ReturnedFiles(prefix, has_directory=any(upload.is_directory for upload in uploads))
+
+    def _announce(self, outputs: list[Any], output_types: dict[str, Any]) -> list[str]:
+        """Returns the local paths in `outputs`."""
+        found: dict[str, str] = {}
+        for (name, hint), output in zip(output_types.items(), outputs, strict=False):
+            found.update(_paths_in(output, name, text_is_path=_names_files(hint)))
+        self._positions = {path: position for position, path in found.items()}
+        self._bases = _bases()
+        directories = [(position, path) for position, path in found.items() if os.path.isdir(path)]
+        self._channel.send(RankFolders(self._assignment.rank, self._bases, dict(directories[:_MOST_DIRECTORIES])))
+        self._channel.send(RankReturned(self._assignment.round, self._assignment.rank))
+        return list(found.values())
+
+    def _wait_for_writers(self, paths: list[str]) -> None:
+        if self._assignment.rank != 0:
+            return
+        pause = pauses(0.002, 0.2)
+        while self._assignment.world_size > 1 and Path(self._assignment.directory, OTHERS_AT_WORK).exists():
+            time.sleep(next(pause))
+        # A child process or another rank's exit handler may have yet to make it. What they add later is collected.
+        deadline = time.monotonic() + self._assignment.limits.shutdown
+        while not all(map(os.path.exists, paths)) and time.monotonic() < deadline:
+            if self._assignment.world_size == 1 and len(psutil.Process().children()) == 0:
+                return
+            time.sleep(next(pause))
+
+
+def _bases() -> dict[str, str]:
+    parameters = FlyteContextManager.current_context().user_space_params
+    bases = {
+        "current": os.getcwd(),
+        "home": os.path.expanduser("~"),
+        "temporary": tempfile.gettempdir(),
+        "scratch": os.environ.get(SCRATCH_VARIABLE),
+        "working": parameters and parameters.working_directory,
+    }
+    return {name: os.path.abspath(path) for name, path in bases.items() if path}
+
+
+def _is_plain(hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in _CONTAINERS:
+        return bool(arguments) and all(map(_is_plain, arguments))
+    return origin is None and isinstance(hint, type) and (hint in _PLAIN or issubclass(hint, enum.Enum))
+
+
+def _names_files(hint: Any) -> bool:
+    if arguments := typing.get_args(hint):
+        return any(map(_names_files, arguments))
+    return isinstance(hint, type) and issubclass(hint, FlyteFile | FlyteDirectory)
+
+
+def _paths_in(value: Any, position: str, *, text_is_path: bool) -> Iterator[tuple[str, str]]:
+    path, parts = None, {}
+    if isinstance(value, FlyteFile | FlyteDirectory):
+        destination = value.remote_path if isinstance(value, FlyteFile) else value.remote_directory
+        path = None if value.remote_source or destination is False else value.path
+    elif isinstance(value, StructuredDataset):
+        path = value.uri if value.dataframe is None else None
+    elif isinstance(value, str | Path):
+        path = value if text_is_path else None
+    elif isinstance(value, dict | list | tuple):
+        parts = value if isinstance(value, dict) else dict(enumerate(value))
+    elif dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields"):
+        parts = getattr(value, "__dict__", {})
+    if path and (local := blobs.local_path(str(path))):
+        yield position, os.path.abspath(local)
+    for key, part in parts.items():
+        if not isinstance(part, int | float):
+            yield from _paths_in(part, f"{position}/{key}", text_is_path=text_is_path)
