@@ -20,8 +20,9 @@ any_pod = st.integers(0, 11)
 
 
 class Job(RuleBasedStateMachine):
-    @initialize(config=st.sampled_from(CONFIGS), formed=st.booleans())
-    def begin(self, config, formed):
+    @initialize(config=st.sampled_from(CONFIGS), formed=st.booleans(), returns_directory=st.booleans())
+    def begin(self, config, formed, returns_directory):
+        self.files = m.ReturnedFiles("files", has_directory=True) if returns_directory else None
         self.job = Simulation(config)
         self.followers = [index for index in range(self.job.settings.job.pods) if index != self.job.lead]
         self.everyone_so_far = []
@@ -65,7 +66,7 @@ class Job(RuleBasedStateMachine):
     @rule(choice=any_pod)
     def a_rank_finishes(self, choice):
         if (pod := self.pod(choice)) and pod.unfinished:
-            self.job.finish_rank(pod)
+            self.job.finish_rank(pod, self.files)
 
     @rule(choice=any_pod, role=st.sampled_from(ROLES), restartable=st.booleans())
     def a_rank_fails(self, choice, role, restartable):
@@ -118,13 +119,14 @@ class Job(RuleBasedStateMachine):
                 last = max(self.job.starts)
                 assert self.job.finished[last] == set(range(self.job.starts[last][0].world_size))
                 assert (last in self.spoilt, verdict.outputs) == (False, HELD)
+                assert not self.files or self.job.uploaded[last] == set(self.job.members(last))
             else:
                 assert verdict.outputs is None
 
     def teardown(self):
         """No wait is without a deadline: whatever state the job is in, it ends once its ranks do."""
         if hasattr(self, "job"):
-            self.job.run_until(lambda: self.job.finish_ranks() or self.job.finishes, limit=600)
+            self.job.run_until(lambda: self.job.finish_ranks(self.files) or self.job.finishes, limit=600)
             self.there_is_at_most_one_verdict()
             self.success_means_that_every_rank_finished()
 

@@ -1,5 +1,9 @@
 """The coordinator's rules, one at a time, on a virtual clock."""
 
+from dataclasses import replace
+
+import pytest
+
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
 from flytekitplugins.multigpu.failure import Failure
 from flytekitplugins.multigpu.gang import messages as m
@@ -130,3 +134,57 @@ def test_a_culprit_that_cleans_up_slowly_is_waited_for_and_a_silent_one_is_named
     slow.pods[1].say(m.RoundFailed(0, CRASH))
     assert slow.run_to_verdict().failure.code == "RankCrashed"
     assert "rank 1 on pod job-worker-1 neither failed nor returned" in silent.run_to_verdict().failure.text()
+
+
+def test_a_pod_that_connects_again_is_not_said_to_have_restarted():
+    job = running(ElasticTorch(nnodes=2, max_restarts=0))
+    job.carry_out(job.coordinator.joined(job.now, job.pods[1].hello))
+    assert "it connected again" in job.run_to_verdict().failure.summary
+
+
+def test_ten_minutes_without_the_store_do_not_count_against_a_replacement():
+    def outage(job, seconds):
+        for _ in range(seconds // 5):
+            job.run_for(5)
+            job.coordinator.store_was_down(job.now - 5, job.now)
+
+    patient, endless = (running(ElasticTorch(nnodes=2, timeouts=Timeouts(startup=60))) for _ in range(2))
+    for job in (patient, endless):
+        job.crash(1)
+    outage(patient, 600)
+    patient.arrive(1)
+    patient.run_until(lambda: 1 in patient.starts, limit=5)
+    outage(endless, 900)
+    assert (patient.verdicts, endless.verdicts[0].failure.code) == ([], "NodeLost")
+
+
+def test_a_pod_that_still_uploads_is_not_taken_for_wedged():
+    job = running(ElasticTorch(nnodes=2))
+    job.pods[1].wedged = True
+    job.pods[0].say(m.RoundFailed(0, CRASH))
+    for _ in range(60):
+        job.run_for(10)
+        job.pods[1].say(m.Finishing("an upload"))
+    job.pods[1].start = None
+    job.pods[1].say(m.Stopped(0))
+    job.run_until(lambda: 1 in job.starts)
+    assert job.members(1) == [0, 1]
+
+
+def test_a_restart_at_no_charge_has_a_number_of_its_own_and_spends_nothing():
+    job = running(ElasticTorch(nproc_per_node=2, max_restarts=0))
+    job.pods[0].say(m.RoundFailed(0, replace(CRASH, charged=False)))
+    job.run_until(lambda: 1 in job.starts)
+    assert job.starts[1][0].restarts == 0
+
+
+@pytest.mark.parametrize("has_directory", [True, False])
+def test_a_pod_that_is_lost_after_its_ranks_matters_only_to_a_returned_directory(has_directory):
+    job = running(ElasticTorch(nnodes=2, max_restarts=0))
+    job.finish_rank(job.pods[1])
+    job.crash(1)
+    job.settle()
+    job.finish_ranks(m.ReturnedFiles("files", has_directory))
+    failure = job.run_to_verdict().failure
+    assert (failure and failure.code) == ("NodeLost" if has_directory else None)
+    assert job.pods[0].collected == ([] if has_directory else ["list", "compare", "upload"])

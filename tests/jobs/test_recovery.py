@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from devcluster import PodPlan
+from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Timeouts, Worker
 from harness import needs_root
 from toolkit import Gang, count_run, shared, wait_for
@@ -193,16 +194,18 @@ def test_an_error_stands_when_another_pod_then_gets_sigterm(jobs):
 
 def test_losing_a_pod_whose_ranks_have_finished_does_not_disturb_rank_0(jobs):
     def train() -> int:
-        import atexit
-
         if Gang().rank == 0:
             wait_for("done")
-        else:
-            atexit.register(print, "has returned")
         return count_run()
 
     job = jobs.start(train, ElasticTorch(nnodes=2))
-    job.wait_for_log("has returned")
+    wait_until(lambda: (jobs.shared / "runs-1").exists() or None, 120, job.logs)
+
+    def has_exited():
+        pids = job.pod("worker-1").processes()
+        return not any(p.pid in pids and p.info["name"] == "rank-1" for p in psutil.process_iter(["name"])) or None
+
+    wait_until(has_exited, 120, job.logs)
     job.pod("worker-1").kill()
     job.wait_for_log("is gone")
     (jobs.shared / "done").touch()

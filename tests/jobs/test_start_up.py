@@ -163,12 +163,13 @@ def test_junk_and_strangers_on_the_control_port_do_no_harm(jobs):
     hello = {"index": 1, "name": "stale", "incarnation": "x", "address": "", "lead_address": "", "proof": "é"}
     for junk in (
         b"GET / HTTP/1.1\r\n\r\n",
+        b"x" * 5000,  # With no end of the line, it is refused only for its size.
         b"x" * (6 << 20),
         b"[" * 100_000 + b"\n",
         b'{"kind": "Verdict", "body": {}}\n',
         json.dumps({"kind": "Hello", "body": hello}).encode() + b"\n",
     ):
-        with socket.create_connection(("127.0.0.1", record["port"]), timeout=60) as connection:
+        with socket.create_connection(("127.0.0.1", record["port"]), timeout=20) as connection:
             try:
                 connection.sendall(junk)
                 assert connection.recv(1) == b""

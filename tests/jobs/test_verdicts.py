@@ -13,7 +13,8 @@ import pytest
 from flytekit.core.base_task import IgnoreOutputs
 from flytekit.exceptions.user import FlyteRecoverableException
 
-from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
+from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts, slow_section
+from harness import needs_root
 from toolkit import Gang, count_run, own_rank, shared, wait_for
 
 
@@ -102,6 +103,17 @@ def end(how: str) -> int:
     if how == "handled sigterm":
         signal.signal(signal.SIGTERM, lambda *_: None)
         os.kill(os.getpid(), signal.SIGTERM)
+    if how == "sigterm in asyncio":
+        import asyncio
+
+        async def stop_early():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (stop := asyncio.Event()).set)
+            os.kill(os.getpid(), signal.SIGTERM)
+            await stop.wait()
+
+        asyncio.run(stop_early())
+    if how == "killed in an exit handler":
+        atexit.register(os.kill, os.getpid(), signal.SIGKILL)
     return 1
 
 
@@ -112,6 +124,8 @@ def end(how: str) -> int:
         ("os._exit", "RankCrashed", ["exited with status 0"]),
         ("segfault", "RankCrashed", ["SIGSEGV", "in end: ctypes.string_at(0)"]),
         ("handled sigterm", "RankCrashed", ["was sent SIGTERM"]),
+        ("sigterm in asyncio", "RankCrashed", ["was sent SIGTERM"]),
+        ("killed in an exit handler", "RankCrashed", ["SIGKILL in its exit handlers"]),
         ("base exception", "USER:RuntimeError", ["BaseException: not an Exception"]),
         ("interrupt", "USER:RuntimeError", ["KeyboardInterrupt"]),
         ("huge", "USER:RuntimeError", ["ValueError: xxx"]),
@@ -137,21 +151,76 @@ def test_a_rank_that_returns_early_is_named(jobs, config):
     assert "Restarting" not in job.logs()
 
 
-def test_finished_ranks_cannot_hold_the_job_up_or_fail_it(jobs):
+def test_what_ranks_leave_running_is_waited_for_unless_nothing_can_wake_it(jobs):
     def train() -> int:
+        import concurrent.futures
+        import queue
+
+        def later(name):
+            wait_for("told to go on")
+            shared(name).touch()
+
         rank = own_rank()
         if rank == 0:
-            threading.Thread(target=time.sleep, args=[600]).start()
+            threading.Thread(target=later, args=["thread"], name="uploader").start()
+            globals()["pool"] = concurrent.futures.ThreadPoolExecutor()
+            globals()["pool"].submit(int)
         if rank == 1:
             atexit.register(os._exit, 3)
+            atexit.register(later, "exit handler")
         if rank == 2:
             raise IgnoreOutputs("as in Flyte's own Horovod example")
+        if rank == 3:
+            threading.Thread(target=queue.Queue().get, name="consumer").start()
         return "only rank 0's value is converted" if rank else 7
 
     job = jobs.start(train, ElasticTorch(nproc_per_node=4, timeouts=Timeouts(shutdown=2)))
+    job.wait_for_log("rank 0 has returned from the task, and waits for its thread 'uploader'")
+    (jobs.shared / "told to go on").touch()
     assert job.result() == 7
-    assert "Killing rank 0" in job.logs()
+    assert (jobs.shared / "thread").exists() and (jobs.shared / "exit handler").exists()
+    assert "rank 3 does not wait for its thread 'consumer'" in job.logs()
     job.assert_nothing_left()
+
+
+@pytest.mark.parametrize("left", ["its thread 'uploader'", "its exit handlers"])
+def test_what_has_to_be_killed_after_the_return_fails_the_task_by_name(jobs, left):
+    def train(left: str) -> int:
+        def upload():
+            time.sleep(600)
+
+        count_run()
+        if own_rank() == 1:
+            threading.Thread(target=upload, name="uploader").start() if "thread" in left else atexit.register(upload)
+        return 1
+
+    error = jobs.start(train, ElasticTorch(nproc_per_node=2, timeouts=Timeouts(idle=4)), {"left": left}).error()
+    assert error.code == "RankHung"
+    assert_headline(error, "rank 1 on pod", f"killed while it waited for {left}", "in upload: time.sleep(600)")
+    assert (jobs.shared / "runs-1").read_text() == "."
+
+
+@needs_root
+def test_a_full_disk_changes_no_limit_and_no_class_and_is_mentioned(jobs):
+    def train() -> None:
+        import contextlib
+        import tempfile
+
+        run = count_run()
+        with contextlib.suppress(OSError), open(os.path.join(tempfile.gettempdir(), f"cache-{run}"), "wb") as file:
+            file.write(bytes(128 << 20))
+        if run == 0:
+            with slow_section("a/b 100%", timeout=2):
+                time.sleep(600)
+        raise FlyteRecoverableException(f"shard {6 * 7} of " + os.fsdecode(b"caf\xe9"))
+
+    # The pod's own /dev/shm is small.
+    config = ElasticTorch(max_restarts=1, increase_shared_mem=False)
+    error = jobs.start(train, config, env={"TMPDIR": "/dev/shm"}).error()
+    assert (error.code, error.recoverable) == ("USER:Recoverable", True)
+    assert_headline(error, "shard 42 of caf")
+    assert "The disk is full at /dev/shm in pod" in error.message
+    assert "The limit of slow_section('a/b 100%') on rank 0 is 2 s" in error.message
 
 
 def test_a_module_that_cannot_be_imported(jobs):
@@ -222,9 +291,9 @@ def test_with_the_backend_plugin_off_the_task_fails_at_once(jobs):
 
 def test_a_storage_fault_after_the_function_has_returned_can_be_retried(jobs):
     def train() -> str:
-        from flytekit.core.data_persistence import FileAccessProvider
+        from flytekitplugins.multigpu.storage import blobs
 
-        FileAccessProvider._put = None
+        blobs.write = None
         return "offloaded" * 300_000
 
     error = jobs.start(train, ElasticTorch()).error()

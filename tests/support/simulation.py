@@ -19,7 +19,7 @@ class SimulatedPod:
         self.hello, self.ready = hello, ready
         self.outbox, self.inbox = collections.deque(), collections.deque()
         self.start = None
-        self.unfinished = []
+        self.unfinished, self.collected = [], []
         self.cut_off = self.dead = self.wedged = self.leaving = False
 
     def say(self, message):
@@ -32,6 +32,9 @@ class SimulatedPod:
         elif isinstance(message, m.Start) and not self.leaving:
             assert self.start is None, "a round began before the last one's ranks were gone"
             self.start, self.unfinished = message, list(message.seat.ranks)
+        elif isinstance(message, m.CollectFiles) and not self.leaving:
+            self.collected.append(message.step)
+            self.say(m.FilesCollected(message.round, message.step))
         elif isinstance(message, m.Stop):
             self.unfinished = []
             if not self.wedged:
@@ -50,6 +53,8 @@ class Simulation:
         """For each round, the Start messages that were sent."""
         self.finished = collections.defaultdict(set)
         """For each round, the ranks that really did finish."""
+        self.uploaded = collections.defaultdict(set)
+        """For each round, the pods that have said that their files are stored."""
         self.verdicts, self.finishes, self.log = [], [], []
         self.unstored = []
         self._incarnations = itertools.count()
@@ -90,15 +95,15 @@ class Simulation:
         pod.leaving, pod.unfinished = True, []
         pod.say(m.Leaving())
 
-    def finish_rank(self, pod):
+    def finish_rank(self, pod, files=None):
         rank = pod.unfinished.pop()
         self.finished[pod.start.round].add(rank)
-        pod.say(m.RankFinished(pod.start.round, rank, HELD if rank == 0 else None))
+        pod.say(m.RankFinished(pod.start.round, rank, *((HELD, files) if rank == 0 else ())))
 
-    def finish_ranks(self):
+    def finish_ranks(self, files=None):
         for pod in self.pods.values():
             while pod.unfinished and not pod.dead:
-                self.finish_rank(pod)
+                self.finish_rank(pod, files)
 
     def members(self, round):
         return [start.seat.index for start in self.starts[round]]
@@ -133,6 +138,8 @@ class Simulation:
             del self.pods[index]
             self.carry_out(self.coordinator.disconnected(self.now, index))
         elif message:
+            if isinstance(message, m.FilesCollected) and message.step == "upload":
+                self.uploaded[message.round].add(index)
             self.carry_out(self.coordinator.received(self.now, index, message))
         return True
 

@@ -214,6 +214,10 @@ class Coordinator:
             round.collection.collected(member.index, message.step)
         elif isinstance(message, m.RoundFailed) and round.manner != "finished":
             round.fail(message.failure, now)
+        elif isinstance(message, m.Relay):
+            if 0 <= message.position < len(round.seats):
+                index = list(round.seats)[message.position]
+                self._actions += [Send(index, message)] if index in self.roster.members else []
         elif isinstance(message, m.Stopped):
             round.stopping.discard(member.index)
 

@@ -74,6 +74,15 @@ class Resumed(Message):
 
 
 @dataclass(frozen=True)
+class Relay(Message):
+    """Passed on unread to the pod at `position` in the round, for its services."""
+
+    round: int
+    position: int
+    line: str
+
+
+@dataclass(frozen=True)
 class Seat:
     """A pod's part in one round."""
 

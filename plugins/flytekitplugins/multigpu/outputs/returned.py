@@ -136,7 +136,8 @@ def _names_files(hint: Any) -> bool:
 
 
 def _paths_in(value: Any, position: str, *, text_is_path: bool) -> Iterator[tuple[str, str]]:
-    path, parts = None, {}
+    path = None
+    parts: dict[Any, Any] = {}
     if isinstance(value, FlyteFile | FlyteDirectory):
         destination = value.remote_path if isinstance(value, FlyteFile) else value.remote_directory
         path = None if value.remote_source or destination is False else value.path

@@ -16,12 +16,12 @@ from ..rank.messages import OTHERS_AT_WORK, ExitHandlersEnded, RankAssignment
 from ..wire import Message
 from . import memory
 from .context import Pod
-from .logs import ProcessLog, log
+from .logs import log
+from .rank_start import start_rank
 from .spawner import Worker
 
 # After a failure the ranks' work is void: this is only time for exit handlers to flush their logs.
 GRACE_AFTER_FAILURE = 2.0
-_RANK_ENTRY = "flytekitplugins.multigpu.rank.entry"
 
 
 @dataclass
@@ -51,11 +51,7 @@ class RankGroup:
             rank.directory.mkdir(parents=True, exist_ok=True)
             if rank.number == 0:
                 (rank.directory / OTHERS_AT_WORK).touch()
-            output = ProcessLog(f"rank {rank.number}", pod.log_directory / f"rank-{rank.number}.log")
-            environment = {**pod.code_environment, **environment_of(rank.number)}
-            rank.worker = await pod.spawner.start(
-                _RANK_ENTRY, f"rank-{rank.number}", output, environment, fresh=pod.code_needs_fresh_process
-            )
+            rank.worker = await start_rank(pod, rank.number, environment_of(rank.number))
             rank.worker.link.send(
                 RankAssignment(
                     round=start.round,

@@ -12,9 +12,9 @@ from ..child import Channel
 from ..failure import Failure
 from ..gang.messages import RankAwaits, RankFinished, RoundFailed
 from ..outputs.returned import ReturnValue
-from . import checkpointing, errors, frames, threads
+from . import checkpointing, errors, frames, local_exception, surroundings, threads
 from .flytekit_hooks import Execution, FlytekitRun
-from .messages import EXCEPTIONS_VARIABLE, IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
+from .messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
 from .sigterm import SigtermRecord
 from .watching import assembly as watching
 
@@ -22,6 +22,7 @@ from .watching import assembly as watching
 def main(channel: Channel) -> None:
     assignment = channel.receive(RankAssignment)
     os.environ[IN_RANK_VARIABLE] = str(assignment.rank)
+    surroundings.install(assignment, channel)
     faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
     sigterm = SigtermRecord()
     checkpointing.install(assignment, channel)
@@ -36,8 +37,8 @@ def main(channel: Channel) -> None:
         channel.send(ExitHandlersEnded())
     else:
         # Sent before the exit handlers run: they can hang, and they close sockets that bystanders then complain of.
-        _leave_exception_for_caller(assignment, execution.error)
         failure = _failure(assignment, execution)
+        local_exception.leave(assignment, execution.error, failure)
         if errors.is_bystanders(execution.error):
             _print_briefly(failure)
         channel.send(RoundFailed(assignment.round, failure))
@@ -61,11 +62,3 @@ def _failure(assignment: RankAssignment, execution: Execution) -> Failure:
     document = execution.error_document
     error = execution.error or RuntimeError(document.detail.strip().rpartition("\n")[2] if document else "no result")
     return errors.describe(assignment, error, document)
-
-
-def _leave_exception_for_caller(assignment: RankAssignment, error: BaseException | None) -> None:
-    if (directory := os.environ.get(EXCEPTIONS_VARIABLE)) and isinstance(error, Exception):
-        import cloudpickle
-
-        with contextlib.suppress(Exception):
-            Path(directory, str(assignment.rank)).write_bytes(cloudpickle.dumps(error))

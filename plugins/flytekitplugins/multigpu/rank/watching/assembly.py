@@ -19,7 +19,7 @@ from .reporter import Reporter
 def install(assignment: RankAssignment, channel: Channel) -> Callable[[], None]:
     """Returns what to call when the task's function has ended."""
     directory = Path(assignment.directory)
-    (directory / SECTIONS).mkdir()
+    (directory / SECTIONS).mkdir(exist_ok=True)
     os.environ[DIRECTORY_VARIABLE] = str(directory / SECTIONS)
     stacks.install(assignment.directory)
     progress = Progress(assignment, channel)
