@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import enum
+import gc
 import io
 import os
+import stat
 import tempfile
 import time
 import types
@@ -83,6 +86,14 @@ class ReturnValue:
         prefix, uploads = f"{self._assignment.held_outputs_uri}-files", self._uploads.values()
         blobs.write(blobs.join(prefix, UPLOADS), records.encode(uploads))
         return ReturnedFiles(prefix, has_directory=any(upload.is_directory for upload in uploads))
+
+    def flush_open_files(self) -> None:
+        """Python's exit may not: it frees what a module holds in any order, and some of it never."""
+        for each in gc.get_objects() if self._bases else ():
+            if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError, RuntimeError):
+                    if stat.S_ISREG(os.fstat(each.fileno()).st_mode):
+                        each.flush()
 
     def _announce(self, outputs: list[Any], output_types: dict[str, Any]) -> list[str]:
         """Returns the local paths in `outputs`."""

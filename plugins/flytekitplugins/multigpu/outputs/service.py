@@ -80,7 +80,7 @@ class Collecting(Service):
         )
         folders = tuple(self._folders[number] for number in sorted(self._folders))
         worker.link.send(CollectorOrder(request.prefix, start.position, request.pods, folders, self._began))
-        # Python flushes the files that were left open only as it exits.
+        # Native code may flush its files only as the process exits, and only then are its children known to stay.
         exits = [asyncio.ensure_future(rank.worker.process.wait()) for rank in self._ranks if rank.worker]
         await asyncio.wait(exits, timeout=limits.shutdown)
         pids = tuple(process.pid for process in pod.tree.orphans())

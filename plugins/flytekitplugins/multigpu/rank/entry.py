@@ -27,12 +27,14 @@ def main(channel: Channel) -> None:
     sigterm = SigtermRecord()
     checkpointing.install(assignment, channel)
     on_return = watching.install(assignment, channel)
-    execution = FlytekitRun(assignment, ReturnValue(assignment, channel), on_return).run()
+    value = ReturnValue(assignment, channel)
+    execution = FlytekitRun(assignment, value, on_return).run()
     if execution.finished and not sigterm.received:
         threads.wait(assignment, channel)
         channel.send(RankFinished(assignment.round, assignment.rank, execution.outputs, execution.files))
         channel.send(RankAwaits(assignment.round, assignment.rank, "its exit handlers"))
         threads.run_exit_handlers()
+        value.flush_open_files()
     if execution.finished and not sigterm.received:
         channel.send(ExitHandlersEnded())
     else:
