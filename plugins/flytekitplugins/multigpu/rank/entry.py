@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+from ..checkpoints import horovod
 from ..child import Channel
 from ..failure import Failure
 from ..gang.messages import RankAwaits, RankFinished, RoundFailed
@@ -26,6 +27,7 @@ def main(channel: Channel) -> None:
     faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
     sigterm = SigtermRecord()
     checkpointing.install(assignment, channel)
+    horovod.install(assignment, channel)
     on_return = watching.install(assignment, channel)
     value = ReturnValue(assignment, channel)
     execution = FlytekitRun(assignment, value, on_return).run()

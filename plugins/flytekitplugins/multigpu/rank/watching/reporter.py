@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ...child import Channel
 from ...gang.hangs.reports import Wait, settle_time
-from . import pace, stacks, threads
+from . import answers, pace, stacks, threads
 from .messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
 from .progress import Progress, Source
 
@@ -33,6 +33,7 @@ class Reporter(threading.Thread):
         self._returned = False
         self._place: object = None
         self._ran_on_at = -math.inf
+        self._callers = answers.Callers()
         self._looking = threading.Lock()
         # A thread that is inside torch while the interpreter shuts down aborts the process.
         atexit.register(lambda: progress.in_rank and self._looking.acquire(timeout=5))
@@ -81,7 +82,8 @@ class Reporter(threading.Thread):
         runs_on = self._runs_on(now, has_waits=bool(waits))
         waiting = pace.is_waiting() if progress.joined else None
         kept = tuple(waits[:_MOST_WAITS])
-        return RankStatus(moves, self._returned, kept, runs_on, entered, dump, waiting, threads.uses_cuda())
+        callers = self._callers.look() if now - self._moved_at >= self._settle / 2 else ()
+        return RankStatus(moves, self._returned, kept, runs_on, entered, dump, waiting, threads.uses_cuda(), callers)
 
     def _runs_on(self, now: float, *, has_waits: bool) -> bool:
         """A pending collective need not block. A main thread that is seen in different places does not spin in one."""
