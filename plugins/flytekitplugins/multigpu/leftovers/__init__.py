@@ -1,0 +1,1 @@
+"""Keeps the files of a failed round from changing the result of the next. docs/restarts.md gives the rules."""

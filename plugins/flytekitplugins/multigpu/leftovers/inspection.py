@@ -1,0 +1,284 @@
+"""What one round does with the leftovers in one pod, from its ranks' notes and from the files themselves."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import os
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from . import content, kernel
+from .history import History, Leftover, status_of
+from .messages import Findings, Mix, Refusal, Use
+from .notes import Act, Note
+from .rules import decisive
+
+_MOST_REPORTED = 20
+_MOST_LISTED = 20_000
+# File times come from a clock that lags by up to a tick.
+_TICK = 0.011
+
+Series = tuple[str, str]
+
+
+def series_of(path: str) -> Series:
+    folder, name = os.path.split(path)
+    return folder, content.series_of(name)
+
+
+@dataclass
+class Seen:
+    """The result of one inspection."""
+
+    mixes: dict[str, Mix] = field(default_factory=dict)
+    uses: dict[str, Use] = field(default_factory=dict)
+    refused: dict[str, int] = field(default_factory=dict)
+    """With the rank that failed."""
+    unchanged: set[str] = field(default_factory=set)
+    superseded: list[str] = field(default_factory=list)
+
+
+class Inspection:
+    """Made before the round's ranks may run."""
+
+    def __init__(self, history: History, leftovers: dict[str, Leftover]) -> None:
+        self.leftovers = leftovers
+        self.began = time.time() - _TICK
+        self._history = history
+        self._files = {path: each for path, each in leftovers.items() if not each.is_folder}
+        newest = sorted((f for f in self._files.values() if stat.S_ISREG(f.status.st_mode)), key=lambda f: -f.written)
+        self._fingerprints = {f.path: content.fingerprint(f.path, f.status.st_size) for f in newest[:1000]}
+        self.caches = {path for path, file in self._files.items() if history.is_cache(file)}
+        self.first_reads = kernel.FirstReads(file.path for file in newest if self._has_only_our_readers(file))
+        self._children: dict[str, list[Leftover]] = collections.defaultdict(list)
+        for leftover in leftovers.values():
+            self._children[os.path.dirname(leftover.path)].append(leftover)
+        self._acts: dict[Act, dict[str, float]] = collections.defaultdict(dict)
+        """When each act was first done to each path."""
+        self._last_listed: dict[str, float] = {}
+        self._failures: list[tuple[int, Note]] = []
+        self._old_names = {folder: set(_listing(folder)) for folder in self._children}
+        self._read_unchanged: dict[str, float] = {}
+        self._born: dict[str, float] = {}
+        self._successors: dict[Series, float] = {}
+        """When this round made its first file of each series."""
+
+    @property
+    def watched_paths(self) -> list[str]:
+        return [*{*self.leftovers, *self._children}]
+
+    def take(self, rank: int, notes: list[Note]) -> None:
+        for note in notes:
+            first = self._acts[note.act]
+            first[note.path] = min(note.at, first.get(note.path, math.inf))
+            if note.act == "lists":
+                self._last_listed[note.path] = max(note.at, self._last_listed.get(note.path, 0.0))
+            elif note.act in ("refuses", "fails on"):
+                self._failures.append((rank, note))
+
+    def inspect(self) -> Seen:
+        seen = Seen()
+        self._find_successors()
+        native_reads = self.first_reads.collect()
+        statuses = {path: status_of(path) for path in self._files}
+        seen.unchanged = {path for path, now in statuses.items() if _is_same(self._files[path].status, now)}
+        for path, file in self._files.items():
+            now = statuses[path]
+            if now and path not in seen.unchanged and (mix := self._addition(file, now)):
+                seen.mixes[path] = mix
+            if (at := self._read_at(file, now, native_reads, path in seen.unchanged)) is not None:
+                self._note_read(seen, file, at)
+        for path in self._acts["tests"]:
+            if path in self.leftovers:
+                self._note_look(seen, self.leftovers[path])
+        for folder, at in self._acts["lists"].items():
+            self._note_listing(seen, folder, at)
+        for rank, note in self._failures:
+            seen.refused.update(dict.fromkeys(self._refused_with(note), rank))
+        seen.superseded = [each.path for each in self.leftovers.values() if self._is_superseded(seen, each)]
+        return seen
+
+    def findings(self, seen: Seen, round: int, pod: str) -> Findings:
+        untouched = [self._files[path] for path in seen.unchanged - self.caches - seen.mixes.keys()]
+        untouched = [file for file in untouched if file.path not in self._acts["extends"] or file.status.st_size]
+        newest = max((file.written for file in untouched), default=0.0)
+        mixes = sorted(seen.mixes.values(), key=lambda mix: mix.begun)
+        mixes = mixes if len(mixes) <= _MOST_REPORTED else mixes[:1] + mixes[1 - _MOST_REPORTED :]
+        return Findings(
+            round,
+            pod,
+            decisive(seen.uses.values()),
+            tuple(Mix(**{**vars(m), "redone": m.repeats and self.leftovers[m.path].written > newest}) for m in mixes),
+            tuple({rank: Refusal(path, rank) for path, rank in reversed(seen.refused.items())}.values()),
+            has_untouched=bool(untouched or seen.uses),
+            has_superseded=bool(seen.superseded),
+            stuck=next(filter(None, map(self._why_stuck, (*seen.mixes, *seen.refused))), ""),
+        )
+
+    def within(self, leftover: Leftover) -> Iterator[Leftover]:
+        """The files that it is or holds."""
+        if not leftover.is_folder:
+            yield leftover
+        for child in self._children.get(leftover.path, ()):
+            yield from self.within(child)
+
+    def _has_only_our_readers(self, file: Leftover) -> bool:
+        return (file.is_noted or file.kind != "common") and not file.path.endswith(content.DATABASE_SUFFIXES)
+
+    def _find_successors(self) -> None:
+        for folder, old_names in self._old_names.items():
+            for name in set(_listing(folder)) - old_names:
+                path = os.path.join(folder, name)
+                is_foreign = self._history.places.kinds.get(folder) == "common" and path not in self._acts["creates"]
+                if path not in self._born and not is_foreign and (status := status_of(path)):
+                    self._born[path] = (
+                        self._acts["creates"].get(path) or (kernel.birth(path) or status.st_ctime) + _TICK
+                    )
+                    series = series_of(path)
+                    self._successors[series] = min(self._born[path], self._successors.get(series, math.inf))
+
+    def _addition(self, file: Leftover, now: os.stat_result) -> Mix | None:
+        path, old, start = file.path, file.status, file.first_size or 0
+        if file.kind == "scratch" or not self._history.is_the_jobs(file) or old.st_size <= start:
+            return None
+        if now.st_ino != old.st_ino or path in self._acts["creates"] or not stat.S_ISREG(now.st_mode):
+            return None
+        if self._acts["replaces"].get(path, math.inf) < math.inf or path.endswith(content.DATABASE_SUFFIXES):
+            return None
+        if path in self._acts["adds"] or (now.st_size > old.st_size and content.is_database(path)):
+            return Mix(path, self._history.begun(file))
+        known = self._fingerprints.get(path)
+        is_kept = (
+            known == content.fingerprint(path, old.st_size) if known is not None else path in self._acts["extends"]
+        )
+        if now.st_size > old.st_size and is_kept:
+            return Mix(path, self._history.begun(file), *content.compare(path, start, old.st_size))
+        return None
+
+    def _read_at(
+        self, file: Leftover, now: os.stat_result | None, native: dict[str, float], is_unchanged: bool
+    ) -> float | None:
+        """When the round read it before it changed it, if it did."""
+        path, acts = file.path, self._acts
+        noted = acts["reads"].get(path)
+        if path in self._read_unchanged or not file.status.st_size:
+            return self._read_unchanged.get(path)
+        if path in acts["adds"] or content.is_database(path) if path in native or noted else False:
+            # Only a query shows that a database is resumed from, and nothing does for an archive.
+            is_first = noted is not None and noted < acts["adds"].get(path, math.inf)
+            at = noted if is_first and (is_unchanged or path in acts["tests"]) else None
+            at = at or (native.get(path) if is_unchanged and path not in acts["tests"] else None)
+        else:
+            is_touched = now is not None and now.st_atime_ns > file.status.st_atime_ns
+            by_time = now.st_atime if now and is_touched and is_unchanged and self._has_only_our_readers(file) else None
+            written = min(acts[act].get(path, math.inf) for act in ("extends", "replaces", "creates"))
+            is_first = noted is not None and (is_unchanged or path in native or noted < written < math.inf)
+            at = noted if is_first else by_time or native.get(path)
+        if at is not None:
+            self._read_unchanged[path] = at
+        return at
+
+    def _note_read(self, seen: Seen, file: Leftover, at: float) -> None:
+        path = file.path
+        if (mix := seen.mixes.get(path)) and mix.repeats:
+            return  # It read the file, and wrote it all again.
+        part = next((each for each in self._with_folders(file) if self._made_first(each) < math.inf), None)
+        if part and self._made_first(part) < at and path not in self.caches and self._is_found_by_listing(part, at):
+            self._note_gathering(seen, part)
+        else:
+            is_changed = path not in seen.unchanged
+            seen.uses[path] = Use(path, file.written, path in self.caches and not is_changed, is_changed or bool(part))
+
+    def _is_found_by_listing(self, part: Leftover, at: float) -> bool:
+        """Code that asks for a file by its name knows what it is."""
+        folder = os.path.dirname(part.path)
+        first_listed = self._acts["lists"].get(folder, math.inf)
+        if first_listed < self._made_first(part):
+            return False
+        return first_listed <= at or content.looks_unique(os.path.basename(part.path))
+
+    def _note_look(self, seen: Seen, leftover: Leftover) -> None:
+        """`exists` before an append only decides on a header, so a look counts only if what it saw is unchanged."""
+        files = list(self.within(leftover))
+        if not files or any(file.path not in seen.unchanged or file.path in seen.mixes for file in files):
+            return
+        if leftover.path in seen.mixes or leftover.path in self._acts["extends"] or self._has_grown(leftover):
+            return
+        continued = any(self._made_first(each) < math.inf for each in self._with_folders(leftover))
+        is_cache = any(file.path in self.caches for file in files)
+        seen.uses.setdefault(leftover.path, Use(leftover.path, max(f.written for f in files), is_cache, continued))
+
+    def _note_listing(self, seen: Seen, folder: str, first: float) -> None:
+        for child in self._children.get(folder, ()):
+            made = self._made_first(child)
+            if first < made < math.inf or (made == math.inf and folder in self.leftovers):
+                self._note_look(seen, child)
+            elif made < first and child.path not in seen.uses and self._is_as_left(seen, child):
+                self._note_gathering(seen, child)
+
+    def _note_gathering(self, seen: Seen, part: Leftover) -> None:
+        if part.kind != "scratch" and part.first_size is None and self._history.is_the_jobs(part):
+            seen.mixes[part.path] = Mix(part.path, self._history.begun(part))
+
+    def _is_superseded(self, seen: Seen, leftover: Leftover) -> bool:
+        if self._made_first(leftover) == math.inf or not self._is_as_left(seen, leftover):
+            return False
+        if leftover.path in seen.uses or any(
+            f.path in seen.uses or f.path in self.caches for f in self.within(leftover)
+        ):
+            return False
+        # A child process may have tested for it unseen, and left it out of its work.
+        is_seen = not self._acts["starts"] or content.looks_unique(os.path.basename(leftover.path))
+        return is_seen and leftover.first_size is None and self._history.may_move(leftover)
+
+    def _is_as_left(self, seen: Seen, leftover: Leftover) -> bool:
+        return all(file.path in seen.unchanged for file in self.within(leftover)) and not self._has_grown(leftover)
+
+    def _has_grown(self, leftover: Leftover) -> bool:
+        if not leftover.is_folder:
+            return False
+        now = status_of(leftover.path)
+        folders = (child for child in self._children.get(leftover.path, ()) if child.is_folder)
+        return now is None or now.st_mtime_ns != leftover.status.st_mtime_ns or any(map(self._has_grown, folders))
+
+    def _made_first(self, leftover: Leftover) -> float:
+        return self._successors.get(series_of(leftover.path), math.inf) if self._successors else math.inf
+
+    def _with_folders(self, leftover: Leftover) -> Iterator[Leftover]:
+        each: Leftover | None = leftover
+        while each:
+            yield each
+            each = self.leftovers.get(os.path.dirname(each.path))
+
+    def _refused_with(self, note: Note) -> list[str]:
+        """A folder that was there before stands for the leftovers in it, and a refused name for its whole series."""
+        leftover = self.leftovers.get(note.path)
+        if leftover is None:
+            refused = self._children.get(note.path, []) if note.path in self._acts["lists"] else []
+        elif note.act == "refuses":
+            neighbours = self._children[os.path.dirname(note.path)]
+            refused = [leftover, *(each for each in neighbours if series_of(each.path) == series_of(note.path))]
+        else:
+            refused = [leftover]
+        return [each.path for each in refused if each.kind != "scratch" and self._history.is_the_jobs(each)]
+
+    def _why_stuck(self, path: str) -> str:
+        if self._history.may_move(self.leftovers[path], is_mixed=True):
+            return ""
+        return f"{path} was there before the job began, and cannot be put back as it was."
+
+
+def _is_same(old: os.stat_result, now: os.stat_result | None) -> bool:
+    return now is not None and (now.st_ino, now.st_size, now.st_mtime_ns) == (old.st_ino, old.st_size, old.st_mtime_ns)
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry.name for entry in itertools.islice(entries, _MOST_LISTED)]
+    except OSError:
+        return []

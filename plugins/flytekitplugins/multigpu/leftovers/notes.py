@@ -1,0 +1,94 @@
+"""The two files through which the agent and a rank speak of leftovers. Forks of the rank can use them too."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+# Set for a rank that may be restarted: "first" in the pod's first round, and "later" after that.
+ROUND_VARIABLE = "_FLYTE_MULTIGPU_LEFTOVERS"
+_INDEX = "leftovers.json"
+_NOTES = "leftovers.notes"
+
+Act = Literal[
+    "creates",  # Nothing was there.
+    "extends",  # Opened for writing with its content kept. `size` is what it had.
+    "replaces",
+    "reads",
+    "reads back",  # What this process wrote.
+    "tests",
+    "lists",
+    "adds",  # Reading it is part of adding to it, as with an archive or a database.
+    "meets",  # torch's FileStore.
+    "starts",  # A child process. The path is empty.
+    "refuses",  # The rank failed because it exists.
+    "fails on",  # The rank failed right after it read it.
+    "scratch",
+]
+
+
+class Note(NamedTuple):
+    act: Act
+    path: str
+    at: float
+    size: int = 0
+
+
+class Index(NamedTuple):
+    leftovers: list[str]
+    kinds: dict[str, str]
+
+
+def write_index(directory: Path, index: Index) -> None:
+    draft = directory / f"{_INDEX}.draft"
+    directory.mkdir(parents=True, exist_ok=True)
+    draft.write_text(json.dumps(index))
+    draft.rename(directory / _INDEX)
+
+
+def await_index(directory: str) -> Index:
+    """It appears once the files are as the round may see them."""
+    path = Path(directory, _INDEX)
+    while not path.exists():
+        time.sleep(0.002)
+    return Index(*json.loads(path.read_text()))
+
+
+class NoteWriter:
+    def __init__(self, directory: str) -> None:
+        self.path = os.path.join(directory, _NOTES)
+
+    def write(self, act: Act, path: str, size: int = 0) -> None:
+        """Keeps no descriptor, since the user's code may close it, and the number go to a file of theirs."""
+        fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(fd, json.dumps([act, path, time.time(), size]).encode() + b"\n")
+        finally:
+            os.close(fd)
+
+
+class NoteReader:
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / _NOTES
+        self._offset = 0
+
+    def new_notes(self) -> list[Note]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                text = file.read()
+        except OSError:
+            return []
+        whole = text[: text.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        return [note for note in map(_parse, whole.splitlines()) if note]
+
+
+def _parse(line: bytes) -> Note | None:
+    try:
+        return Note(*json.loads(line))
+    except (ValueError, TypeError):  # Cut short by a full disk.
+        return None
