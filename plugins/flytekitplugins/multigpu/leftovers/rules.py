@@ -17,6 +17,7 @@ MOST_FREE_RESTARTS = 6
 _SINGLE_REFUSALS = 3
 # A round that has run twice as long as any before it, and this much more, would have loaded its checkpoint by now.
 _LOADING_MARGIN = 60.0
+_WHEN_RETURNED, _WHEN_FINISHED = 1, 3
 _REMEDY = (
     "write such files under `current_context().working_directory`, which is new in each round, or set "
     "`max_restarts=0` and `retries`, so that each try has a new pod."
@@ -51,7 +52,8 @@ class _Round:
     checkpointed: bool = False
     told_resumes: bool = False
     asked: int = 0
-    answered: bool = False
+    is_over: bool = False
+    """Whether the task's code has run to its end."""
     suspects: tuple[tuple[Findings, Mix], ...] = ()
     stale: bool = False
     """Whether `suspects` must be worked out again."""
@@ -86,21 +88,22 @@ class Review:
         suspects = self._suspects()
         return _mixed(*suspects[0]) if suspects and self._will_not_resume(now) else None
 
-    def clear(self, present: Collection[int]) -> tuple[bool, list[Action]]:
-        """Called once every rank has returned, until it says that the round's results may be stored."""
+    def clear(self, present: Collection[int], *, is_final: bool) -> tuple[bool, list[Action]]:
+        """Whether the round may go on, once every rank has returned and again when all have finished."""
         round = self._round
         pods = {index: findings for index, findings in round.findings.items() if index in present}
         if round.resumed or not pods:
             return True, []
         if any(findings.answers < round.asked for findings in pods.values()):
             return False, []
-        round.answered = round.asked > 0
-        if round.asked == 0:
-            request = InspectLeftovers(round.number, 1)
-        elif self._suspects():
-            return False, []  # The next `objection` ends the round.
-        elif round.asked == 1 and any(findings.has_superseded for findings in pods.values()):
-            request = InspectLeftovers(round.number, 2, drop_superseded=True)
+        first = _WHEN_FINISHED if is_final else _WHEN_RETURNED
+        round.is_over = round.asked >= first and bool(self._suspects())
+        if round.asked < first:
+            request = InspectLeftovers(round.number, first)
+        elif round.is_over:
+            return False, []  # `objection` ends the round.
+        elif round.asked == _WHEN_RETURNED and any(findings.has_superseded for findings in pods.values()):
+            request = InspectLeftovers(round.number, first + 1, drop_superseded=True)
         else:
             return True, []
         round.asked = request.number
@@ -153,9 +156,7 @@ class Review:
         """Code may well open its log before it loads its checkpoint, so a mix alone shows nothing."""
         round = self._round
         pods = round.findings.values()
-        if round.asked:
-            return round.answered
-        if round.checkpointed or now - round.began > 2 * self._longest_round + _LOADING_MARGIN:
+        if round.is_over or round.checkpointed or now - round.began > 2 * self._longest_round + _LOADING_MARGIN:
             return True
         if round.had_checkpoint:
             return False

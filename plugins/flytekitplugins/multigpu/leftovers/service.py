@@ -164,7 +164,6 @@ class Leftovers(Service):
                 _log_moves(mover)
 
         failures: list[Failure] = []
-        round.stop_watching.set()
         if request.drop_superseded:
             await self._on_disk(drop_superseded)
         for failure in failures:
