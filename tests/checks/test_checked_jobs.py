@@ -276,3 +276,20 @@ def test_a_guarded_task_imports_no_torch_and_outlives_gpus_that_it_was_not_given
     assert job.result() == 1 and (jobs.shared / "checked").exists()
     assert "WARNING: Health check gpu-remapping: GPU 0" in job.logs() and "1 fail" not in job.logs()
     assert set(imports.read_text().split()) == {"flytekit"}
+
+
+@pytest.mark.exhaustive(except_for=["torch"])
+def test_a_module_that_acts_as_a_rank_on_import_still_gets_its_checks(jobs, config):
+    def says_no():
+        return False
+
+    preamble = """
+if "TEST_SHARED" in os.environ:
+    LOCAL_RANK = int(os.environ.get("HOROVOD_LOCAL_RANK") or os.environ["LOCAL_RANK"])
+    Gang()
+"""
+    options = config(nproc_per_node=2, health_checks=[says_no])
+    job = jobs.start(which_pods, options, preamble=preamble, env={"FLYTE_MULTIGPU_HEALTH_CHECKS": "misspelt:check"})
+    message = refusal(job, recoverable=True)
+    assert "check says_no: it returned False" in message
+    assert "check misspelt:check: it cannot be loaded: ModuleNotFoundError" in message

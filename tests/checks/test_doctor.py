@@ -67,7 +67,7 @@ def test_checks_that_hang_crash_or_cannot_be_loaded(doctor, tmp_path):
     result = doctor(*WITHOUT_TORCH, "--json", "--timeout=5s", FLYTE_MULTIGPU_HEALTH_CHECKS=paths)
     found = findings(result)
     assert result.returncode == 1 and json.loads(result.stdout)["status"] == "fail"
-    assert [found[path]["status"] for path in paths.split()] == ["pass", "fail", "fail", "warn", "warn"]
+    assert [found[path]["status"] for path in paths.split()] == ["pass", "fail", "fail", "fail", "fail"]
     assert found["site_checks:hangs"]["reason"] == "it did not end within 5 s"
     assert found["site_checks:crashes"]["reason"].startswith("its process was killed by SIGABRT\n")
     assert "about to crash" in found["site_checks:crashes"]["reason"]

@@ -2,6 +2,7 @@
 
 import errno
 import importlib.util
+import os
 import shutil
 import sys
 import tempfile
@@ -9,10 +10,11 @@ import types
 import unittest
 import warnings
 
+import numpy
 import pytest
 import torch
 
-from flytekitplugins.multigpu.checks import blob_store, custom, infiniband
+from flytekitplugins.multigpu.checks import blob_store, custom, infiniband, stand_in
 from flytekitplugins.multigpu.checks.base import Context
 from flytekitplugins.multigpu.checks.worker import run_built_in
 
@@ -86,9 +88,26 @@ def test_horovod_for_another_torch(monkeypatch):
     assert "install-horovod" in finding.remedy
 
 
-def test_a_built_in_check_that_breaks_is_skipped(monkeypatch):
+def test_a_built_in_check_that_breaks_warns_with_the_trace(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", None)
-    assert run_built_in("disk", Context()).status == "skipped"
+    finding = run_built_in("disk", Context())
+    assert finding.status == "warn" and "TypeError" in finding.reason and "disk.py" in finding.reason
+
+
+def test_a_built_in_check_whose_package_is_absent_is_skipped(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    monkeypatch.delitem(sys.modules, "flytekitplugins.multigpu.checks.gpu_present", raising=False)
+    assert run_built_in("gpu-present", Context()).status == "skipped"
+
+
+def test_a_module_that_insists_on_the_jobs_size_is_loaded(monkeypatch):
+    def importing():
+        assert os.environ["WORLD_SIZE"] == "8"
+        return os.environ["LOCAL_RANK"]
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert stand_in.load(importing, Context(ranks=4, pods=2, launcher="torch")) == "0"
+    assert os.environ["WORLD_SIZE"] == "2" and "LOCAL_RANK" not in os.environ
 
 
 def raising(error):
@@ -109,7 +128,15 @@ async def fails_when_awaited():
         (lambda: sys.exit(0), "pass"),
         (lambda: warnings.warn("old", DeprecationWarning, stacklevel=1), "pass"),
         (lambda: warnings.warn("nearly full", stacklevel=1), "warn"),
-        (lambda: False, "warn"),
+        (lambda: False, "fail"),
+        (lambda: numpy.float32(1) > 2, "fail"),
+        (lambda: torch.ones(()) > 2, "fail"),
+        (lambda: torch.tensor([True, False]), "fail"),
+        (lambda: (False, "no mount"), "fail"),
+        (lambda: (answer for answer in (True, False)), "fail"),
+        (lambda: torch.ones(2) > 0, "pass"),
+        (lambda: True, "pass"),
+        (lambda: 0, "pass"),
         (raising(unittest.SkipTest("no such device")), "skipped"),
         (raising(AssertionError()), "fail"),
         (raising(KeyboardInterrupt()), "fail"),

@@ -19,6 +19,9 @@ class Context:
     occasion: Occasion = "start"
     ranks: int = 0
     """How many ranks the pod is to host, or 0 if that is open."""
+    pods: int = 1
+    """How many pods host ranks, at most."""
+    launcher: str = "single"
     tolerant: bool = False
     """The task may well not use the GPUs that it can see, as in a local run or under `Guarded`."""
     patience: float = 10.0

@@ -17,6 +17,11 @@ class Check:
     if_hung: Status = "fail"
     if_crashed: Status = "fail"
 
+    @property
+    def if_not_loaded(self) -> Status:
+        """Somebody who named a check relies on it."""
+        return "warn" if self.kind == "built-in" else "fail"
+
 
 def _gpu(name: str) -> Check:
     # A driver that does not answer is how a wedged GPU shows. A crash of NVML proves nothing.

@@ -1,4 +1,4 @@
-"""Checks that a task's author or the platform supplies: functions without arguments that raise to fail."""
+"""Checks that a task's author or the platform supplies: functions without arguments that raise or return False."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import traceback
 import unittest
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..gang.health import Finding
 from .base import describe, failed, passed, skipped, warned
@@ -45,12 +46,20 @@ def from_task(name: str, command: Sequence[str], stack: contextlib.ExitStack) ->
     return functions[name]
 
 
+def _is_false(result: Any) -> bool:
+    """Also NumPy's and torch's, any one of an array's, and `False, "why"`. Not None or 0, which mean success."""
+    if isinstance(result, tuple | list):
+        return any(map(_is_false, result))
+    return result is False or (str(getattr(result, "dtype", "")).endswith("bool") and not result.all())
+
+
 def run(function: Function) -> Finding:
     try:
         with warnings.catch_warnings(record=True) as caught:
             result = function()
             if inspect.iscoroutine(result):
                 result = asyncio.run(result)
+            is_false = any(map(_is_false, result)) if inspect.isgenerator(result) else _is_false(result)
     except unittest.SkipTest as reason:
         return skipped(str(reason))
     except BaseException as error:
@@ -58,9 +67,10 @@ def run(function: Function) -> Finding:
             trace = traceback.format_tb(error.__traceback__)[1:]
             print("".join([*trace, describe(error)]), file=sys.stderr)
             return failed(describe(error), "fix what the check reports. In a job, its trace is in the pod's log.")
-        result = None
-    if result is False:
-        return warned("it returned False, which is not a failure", "raise an exception to fail the pod.")
+        result, is_false = None, False
+    if is_false:
+        answer = result if isinstance(result, tuple) else False
+        return failed(f"it returned {answer}", "fix what the check looks for. An exception would say more.")
     if texts := [str(warning.message) for warning in caught if warning.category in (UserWarning, RuntimeWarning)]:
         return warned("; ".join(texts))
     return passed("it raised nothing")

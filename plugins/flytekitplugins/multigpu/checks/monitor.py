@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from dataclasses import dataclass
 
 from .. import child, wire
 from ..gang.health import Finding
-from .base import Context
+from .base import Context, describe
+from .catalogue import XID
 from .worker import run_built_in
 
 INTERVAL = 5.0
@@ -32,10 +32,12 @@ def main(channel: child.Channel) -> None:
     request = channel.receive(Monitor)
     events = None
     if request.xids:
-        with contextlib.suppress(Exception):
+        try:
             from .xid import Events
 
             events = Events()
+        except Exception as error:
+            channel.send(Finding("warn", f"the driver's events cannot be heard: {describe(error)}", check=XID))
     reported: set[tuple[str, str]] = set()
 
     def report(finding: Finding, subject: str) -> None:

@@ -7,13 +7,20 @@ import faulthandler
 import functools
 import importlib
 import signal
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .. import child, wire
 from ..gang.health import Finding
-from .base import Context, describe, skipped, warned
+from . import stand_in
+from .base import Context, describe, failed, skipped, warned
 from .catalogue import Check
+
+# An image need not have these.
+_OPTIONAL_PACKAGES = ("pynvml", "torch", "horovod")
+_TRACE_FRAMES = 5
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,15 @@ def run_built_in(name: str, context: Context) -> Finding:
     try:
         finding: Finding = importlib.import_module(f"{__package__}.{name.replace('-', '_')}").check(context)
     except Exception as error:
-        finding = skipped(f"it cannot run here ({describe(error)})")
+        if isinstance(error, ModuleNotFoundError) and error.name in _OPTIONAL_PACKAGES:
+            finding = skipped(f"{error.name} is not installed")
+        else:
+            finding = warned(f"it could not be carried out: {_with_trace(error)}")
     return replace(finding, check=name)
+
+
+def _with_trace(error: BaseException) -> str:
+    return "".join([describe(error), "\n", *traceback.format_tb(error.__traceback__, -_TRACE_FRAMES)]).rstrip()
 
 
 def main(channel: child.Channel) -> None:
@@ -48,7 +62,9 @@ def main(channel: child.Channel) -> None:
             try:
                 run = _load(check, request, stack)
             except BaseException as error:
-                channel.send(warned(f"it did not run, because it cannot be loaded: {describe(error)}"))
+                print(_with_trace(error), file=sys.stderr)
+                remedy = "correct the check's name, or what keeps its module from being imported."
+                channel.send(failed(f"it cannot be loaded: {describe(error)}", remedy))
                 continue
             channel.send(CheckBegan())
             channel.send(run())
@@ -62,5 +78,7 @@ def _load(check: Check, request: RunChecks, stack: contextlib.ExitStack) -> Call
     from . import custom
 
     if check.kind == "platform":
-        return functools.partial(custom.run, custom.from_path(check.name))
-    return functools.partial(custom.run, custom.from_task(check.name, request.task_command, stack))
+        importing = functools.partial(custom.from_path, check.name)
+    else:
+        importing = functools.partial(custom.from_task, check.name, request.task_command, stack)
+    return functools.partial(custom.run, stand_in.load(importing, request.context))

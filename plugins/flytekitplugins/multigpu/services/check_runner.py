@@ -105,7 +105,7 @@ class CheckRunner:
                     lasting=True,
                 )
             except OSError as error:
-                findings |= dict.fromkeys(waiting, Finding("warn", f"its process cannot be started: {error}"))
+                findings |= {c: Finding(c.if_not_loaded, f"its process cannot be started: {error}") for c in waiting}
                 return
             async with supervised(process, may_have_children=is_custom):
                 process.link.send(worker.RunChecks(tuple(waiting), context, self.task_command))
@@ -121,14 +121,15 @@ class CheckRunner:
                 while not isinstance(answer := await hear(process, self.limit if began else self.load_limit), Finding):
                     began = True
             except Crashed as crash:
-                findings[check] = Finding(check.if_crashed if began else "warn", str(crash))
+                findings[check] = Finding(check.if_crashed if began else check.if_not_loaded, str(crash))
                 return
             except asyncio.TimeoutError:
                 if began:
                     reason = f"it did not end within {format_duration(self.limit)}"
                     findings[check] = Finding(check.if_hung, reason, _MORE_TIME)
                 else:
-                    findings[check] = Finding("warn", f"it did not load within {format_duration(self.load_limit)}")
+                    reason = f"it did not load within {format_duration(self.load_limit)}"
+                    findings[check] = Finding(check.if_not_loaded, reason, "if it is only slow, raise `startup`.")
                 if check in catalogue.NVML:  # The others would hang in the same driver.
                     findings |= {c: Finding("skipped", f"{check.name} hung") for c in checks if c not in findings}
                 return

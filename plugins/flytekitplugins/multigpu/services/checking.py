@@ -53,6 +53,8 @@ class Checking(Service):
             log.warning(f"skip_checks: {complaint}")
         self._context = Context(
             ranks=ready.slots,
+            pods=pod.settings.job.max_pods,
+            launcher=launcher,
             tolerant=launcher == "single" or pod.identity.folded,
             patience=min(Context.patience, pod.settings.check_timeout / 2),
             blob_prefix=pod.invocation.option("--raw-output-data-prefix") or "",

@@ -40,7 +40,8 @@ class Progress:
         self.events = 0
         """Progress that no library counts."""
         with Path(assignment.directory, TALLY).open("w+b") as file:
-            file.truncate(16)
+            file.write(bytes(16))  # A hole would need a block later, and on a full disk that is SIGBUS.
+            file.flush()
             self.tally = memoryview(mmap.mmap(file.fileno(), 16)).cast("q")
             """The waits that Python saw, and the collectives that only a library's own counters show."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from . import kernel
-from .work import TcpBytes, WorkMeter
+from .work import TcpBytes
 
 
 class CallMeter:
@@ -20,15 +20,16 @@ class CallMeter:
         """By socket: the process, and its bytes."""
 
     def measure(
-        self, pid: int, children: Sequence[int], callers: Collection[int], tcp_bytes: TcpBytes, meter: WorkMeter
+        self, pid: int, children: Sequence[int], callers: Collection[int], tcp_bytes: TcpBytes, ignored: set[int]
     ) -> bool:
-        """Whether an answer has come since the last call. `callers` are the processes that the rank waits for."""
+        """Whether an answer has come since the last call. `callers` are the processes that the rank waits for,
+        and `ignored` the sockets of its groups."""
         awaited = [child for child in children if _descends(child, set(callers) - {pid})] if callers else []
         noted_at = max(map(self._last_note, (pid, *awaited)))
         is_noted, self._noted_at = noted_at > self._noted_at, max(noted_at, self._noted_at)
         before, self._received = self._received, {}
         for caller in (*awaited, *[pid] * (pid in callers)):
-            for inode in kernel.sockets_of(caller) - meter.machinery_sockets:
+            for inode in kernel.sockets_of(caller) - ignored:
                 if tcp_bytes and inode in tcp_bytes:
                     self._received[inode] = caller, tcp_bytes[inode][1]
         has_received = any(count > before.get(inode, (0, count))[1] for inode, (_, count) in self._received.items())

@@ -160,7 +160,8 @@ class Watching(Service):
             if tracker.pid:
                 own = children.get(tracker.rank.number, [])
                 kinds = tracker.meter.measure(time.monotonic(), tracker.pid, own, tcp_bytes)
-                if tracker.calls.measure(tracker.pid, own, tracker.status.callers, tcp_bytes, tracker.meter):
+                of_groups = tracker.meter.machinery_sockets
+                if tracker.calls.measure(tracker.pid, own, tracker.status.callers, tcp_bytes, of_groups):
                     kinds.append(CALLS)
                 tracker.worked(now, [*kinds, GPU] if on_gpu else kinds)
                 why = self._gpus.unreadable(uses_cuda=tracker.status.uses_cuda)
