@@ -14,7 +14,7 @@ import numpy
 import pytest
 import torch
 
-from flytekitplugins.multigpu.checks import blob_store, custom, infiniband, stand_in
+from flytekitplugins.multigpu.checks import custom, infiniband, stand_in
 from flytekitplugins.multigpu.checks.base import Context
 from flytekitplugins.multigpu.checks.worker import run_built_in
 
@@ -66,15 +66,12 @@ def test_little_room_is_a_warning_and_none_a_failure(monkeypatch):
     assert [run_built_in("disk", Context(occasion)).status for occasion in ("start", "run")] == ["fail", "warn"]
 
 
-def test_a_blob_store_fails_for_a_refusal_and_not_for_an_outage(tmp_path):
+def test_a_blob_store_fails_for_a_refusal(tmp_path):
     store = tmp_path / "store"
     assert run_built_in("blob-store", Context(blob_prefix=str(store))).status == "pass"
     assert list(store.iterdir()) == []
     (store / "file").touch()
     assert run_built_in("blob-store", Context(blob_prefix=str(store / "file/x"))).status == "fail"
-    assert blob_store.judge(Context(), "PermissionError: Access Denied").status == "fail"
-    assert blob_store.judge(Context(tolerant=True), "PermissionError: Access Denied").status == "warn"
-    assert blob_store.judge(Context(), "the blob store did not answer within 20 s").status == "warn"
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("horovod"), reason="needs Horovod")

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..checks import blob_store, catalogue, monitor
-from ..checks.base import Context, Occasion
+from ..checks.base import Context, Occasion, worst
 from ..checks.catalogue import Check
 from ..gang import check_failures, health
 from ..gang.health import Finding
@@ -148,12 +148,17 @@ class Checking(Service):
         """Through the agent's storage process, which spares a second log-in to the store."""
         if not (self._context.blob_prefix and self._wanted([catalogue.BLOB_STORE])):
             return []
-        error = None
-        try:
-            await self.pod.storage.call("probe", self._context.blob_prefix, limit=_BLOB_STORE_LIMIT)
-        except StoreError as refusal:
-            error = str(refusal)
-        return [replace(blob_store.judge(self._context, error), check=catalogue.BLOB_STORE.name)]
+        outputs = self.pod.invocation.output_prefix
+
+        async def probe(prefix: str) -> Finding:
+            try:
+                probed: str | StoreError = await self.pod.storage.call("probe", prefix, limit=_BLOB_STORE_LIMIT) or ""
+            except StoreError as error:
+                probed = error
+            return blob_store.judge_probe(self._context, prefix, probed, holds_outputs=prefix == outputs)
+
+        findings = await asyncio.gather(*map(probe, filter(None, dict.fromkeys([self._context.blob_prefix, outputs]))))
+        return [replace(worst(findings), check=catalogue.BLOB_STORE.name)]
 
     async def _check_again(self, request: health.CheckAgain) -> None:
         """The GPUs' state was read when the round ended, so only a thorough check reads it again."""
