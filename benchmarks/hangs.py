@@ -1,16 +1,19 @@
 """How well, how fast and at what cost hangs are caught.
 
 \b
-python benchmarks/hangs.py jobs [--count 50] [--parallel 6] [--results FILE]
+python benchmarks/hangs.py jobs [--count 50] [--parallel 6] [--kind KIND]... [--results FILE [--resume]]
 python benchmarks/hangs.py guard
 """
 
+import asyncio
 import contextlib
 import ctypes
 import json
 import os
 import random
 import signal
+import socket
+import socketserver
 import statistics
 import subprocess
 import sys
@@ -25,17 +28,41 @@ import click
 
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts, slow_section
 
-HANGS = ("sleep", "lock", "skip", "loader", "sigstop", "gil")
-HEALTHY = ("first step", "compute", "write", "children", "section", "in turn")
+HANGS = ("sleep", "lock", "skip", "loader", "sigstop", "gil", "logger", "logger in a loop", "no answer")
+HEALTHY = ("first step", "compute", "write", "children", "section", "in turn", "calls", "pool", "asyncio")
+_WITH_A_SERVICE = (*HANGS[-3:], *HEALTHY[-3:])
 
 
-def play(kind: str, special: int, step: int, seconds: float):
+def play(kind: str, special: int, step: int, seconds: float, port: int):
     from toolkit import Gang, shared
 
     def compute(seconds):
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             sum(range(1000))
+
+    def call(request=b"?"):
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            connection.sendall(request)
+            connection.recv(1)
+
+    def calls(seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            call()
+
+    async def async_calls(seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            writer.write(b"?")
+            await reader.read(1)
+            writer.close()
+
+    async def hang_beside_a_logger():
+        logger = asyncio.create_task(async_calls(1000))
+        await asyncio.Event().wait()
+        await logger
 
     gang = Gang()
     for _ in range(0 if kind == "first step" else step):
@@ -59,6 +86,19 @@ def play(kind: str, special: int, step: int, seconds: float):
     elif kind == "section":
         with slow_section("a wait", timeout=10 * seconds):
             time.sleep(seconds)
+    elif kind == "calls":
+        calls(seconds)
+    elif kind == "pool":
+        ThreadPoolExecutor(1).submit(calls, seconds).result()
+    elif kind == "asyncio":
+        asyncio.run(async_calls(seconds))
+    elif kind == "logger":
+        threading.Thread(target=calls, args=(1000,), daemon=True).start()
+        threading.Event().wait()
+    elif kind == "logger in a loop":
+        asyncio.run(hang_beside_a_logger())
+    elif kind == "no answer":
+        call(b"")
     elif kind == "sleep":
         time.sleep(1000)
     elif kind == "lock":
@@ -77,6 +117,24 @@ def play(kind: str, special: int, step: int, seconds: float):
     gang.sum()
 
 
+class SlowService(socketserver.BaseRequestHandler):
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.request.recv(1):
+                time.sleep(0.3)
+                self.request.sendall(b"!")
+
+
+@contextlib.contextmanager
+def slow_service():
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), SlowService) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
 @contextlib.contextmanager
 def harness():
     from harness import Jobs
@@ -88,18 +146,24 @@ def harness():
 _defining = threading.Lock()
 
 
+def kind_of(seed: int) -> str:
+    """Even seeds hang, odd ones are healthy. The first 18 have every kind."""
+    kinds = HEALTHY if seed % 2 else HANGS
+    return kinds[seed // 2 % len(kinds)]
+
+
 def run_seed(seed: int, limit: float) -> dict:
-    """Even seeds hang, odd ones are healthy."""
-    draw = random.Random(seed)
-    kind = draw.choice(HEALTHY if seed % 2 else HANGS)
+    draw, kind = random.Random(seed), kind_of(seed)
     config = draw.choice([ElasticTorch, SafeHorovod])
     pods, slots = draw.choice([(1, 2), (1, 2), (1, 3), (2, 1)])
     special = draw.randrange(pods * slots)
     inputs = {"kind": kind, "special": special, "step": draw.randint(1, 30), "seconds": 3 * limit}
     options = config(nnodes=pods, nproc_per_node=slots, max_restarts=0, timeouts=Timeouts(hang=limit))
-    with harness() as jobs:
+    with slow_service() as port, harness() as jobs:
+        if kind in _WITH_A_SERVICE:
+            jobs.cluster_options["isolate"] = False  # To reach it on loopback.
         with _defining:
-            job = jobs.start(play, options, inputs)
+            job = jobs.start(play, options, {**inputs, "port": port})
         outcome = job.run.wait(300)
         result = {"seed": seed, "kind": kind, "launcher": config.__name__, "pods": pods, "load": os.getloadavg()[0]}
         if outcome.succeeded or seed % 2:
@@ -122,10 +186,17 @@ def main() -> None:
 @click.option("--count", default=50, help="Of each: hangs and healthy jobs.")
 @click.option("--parallel", default=6, help="Jobs at once. More of them than cores load the CPU.")
 @click.option("--limit", default=2.0, help="The `hang` limit. Healthy phases last three times as long.")
-@click.option("--results", type=click.Path(path_type=Path), help="Appended to. Seeds that it holds are not run again.")
+@click.option("--results", type=click.Path(path_type=Path), help="One line of JSON for each job.")
+@click.option("--resume", is_flag=True, help="Count the seeds in --results, instead of running them again.")
+@click.option("--kind", "kinds", multiple=True, type=click.Choice(HANGS + HEALTHY), help="Only these. Repeatable.")
 @click.option("--budget", default=float("inf"), help="Start no job after this many seconds.")
-def jobs(count: int, parallel: int, limit: float, results: Path | None, budget: float) -> None:
-    """Seeded hangs and seeded healthy jobs, on the dev-cluster."""
+def jobs(
+    count: int, parallel: int, limit: float, results: Path | None, resume: bool, kinds: tuple, budget: float
+) -> None:
+    """Seeded hangs and seeded healthy jobs, on the dev-cluster. Exits with 1 if any outcome is wrong."""
+    if results and not resume:
+        results.write_text("")
+    seeds = {seed for seed in range(2 * count) if not kinds or kind_of(seed) in kinds}
     done = [json.loads(line) for line in results.read_text().splitlines()] if results and results.exists() else []
     deadline = time.monotonic() + budget
 
@@ -137,7 +208,9 @@ def jobs(count: int, parallel: int, limit: float, results: Path | None, budget: 
                     print(json.dumps(result), file=file)
 
     with ThreadPoolExecutor(parallel) as pool:
-        list(pool.map(run, sorted(set(range(2 * count)) - {result["seed"] for result in done})))
+        list(pool.map(run, sorted(seeds - {result["seed"] for result in done})))
+    if not done:
+        raise click.ClickException("No job ran. Raise --count or --budget.")
     right = Counter((result["seed"] % 2, result["right"]) for result in done)
     print(f"Hangs with the right rank and pod: {right[0, True]} of {right[0, True] + right[0, False]}")
     print(f"Healthy jobs that were killed: {right[1, False]} of {right[1, True] + right[1, False]}")
@@ -148,6 +221,7 @@ def jobs(count: int, parallel: int, limit: float, results: Path | None, budget: 
     for result in done:
         if not result["right"]:
             print("Wrong:", result)
+    sys.exit(not all(result["right"] for result in done))
 
 
 @main.command()

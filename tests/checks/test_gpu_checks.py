@@ -9,6 +9,7 @@ from checks.fake_nvml import GIB, Library
 from flytekitplugins.multigpu.checks import catalogue, nvml, xid
 from flytekitplugins.multigpu.checks.base import Context
 from flytekitplugins.multigpu.checks.worker import run_built_in
+from flytekitplugins.multigpu.services.watching import gpu_probe
 
 FIRST, SECOND = "GPU-0000aaaa", "GPU-1111aaaa"
 
@@ -195,3 +196,10 @@ def test_only_the_nodes_own_xids_fail_it(gpus, monkeypatch):
     assert [finding.status for finding in seen] == ["warn"] * 8 + ["fail"] * 2
     assert all("not the node's fault" in finding.reason for finding in seen[:6])
     assert seen[-1].reason == f"GPU 1 ({SECOND}) reported Xid 79: it fell off the bus"
+
+
+def test_an_unexpected_answer_warns_and_leaves_the_gpus_work_unknown(gpus):
+    assert gpu_probe.look() == gpu_probe.GpusBusy()
+    gpus.change(0, errors={"nvmlDeviceGetTotalEccErrors": "UNKNOWN", "nvmlDeviceGetUtilizationRates": "NOT_SUPPORTED"})
+    assert run_built_in("gpu-ecc", Context()).status == "warn"
+    assert "Not Supported" in gpu_probe.look().unreadable

@@ -8,6 +8,7 @@ from __future__ import annotations
 import _socket
 import contextlib
 import functools
+import math
 import os
 import re
 import socket
@@ -23,6 +24,8 @@ from . import dependence
 from .messages import ANSWERS
 
 _INTERVAL = 0.2
+# Longer than the agent leaves between two measurements.
+_MEMORY = 15.0
 _NETWORK = (socket.AF_INET, socket.AF_INET6)
 _FAMILY = vars(_socket.socket)["family"]  # Without the conversion to an enum.
 # The kernel's functions in which a thread waits for a socket. Not `select`, in which Python 3.10 sleeps.
@@ -82,12 +85,13 @@ class Callers:
     """Native clients and other programs use no socket of Python's, so the agent reads their traffic from the kernel."""
 
     def __init__(self) -> None:
-        self._runs: dict[int, bytes] = {}
+        self._wakes: dict[int, str] = {}
+        self._woke_at = -math.inf
 
     def look(self) -> tuple[int, ...]:
         """The child processes that the rank waits for, and the rank itself if it goes on in a native client."""
         awaited = dependence.awaited()
-        before, self._runs = self._runs, {}
+        before, self._wakes = self._wakes, {}
         for thread in threading.enumerate():
             if (frame := awaited.threads.get(thread.ident or 0)) is None:
                 continue
@@ -96,6 +100,8 @@ class Callers:
                 if module.startswith("grpc.") or (
                     module not in _PYTHONS_WAITS and _SOCKET_WAIT.search((task / "wchan").read_text())
                 ):
-                    self._runs[thread.ident or 0] = (task / "schedstat").read_bytes()
-        has_run = any(before.get(thread, runs) != runs for thread, runs in self._runs.items())
-        return (*sorted(awaited.processes), *[os.getpid()] * has_run)
+                    self._wakes[thread.ident or 0] = (task / "status").read_text().partition("voluntary_ctxt")[2]
+        if any(before.get(thread, wakes) != wakes for thread, wakes in self._wakes.items()):
+            self._woke_at = time.monotonic()
+        goes_on = bool(self._wakes) and time.monotonic() - self._woke_at < _MEMORY
+        return (*sorted(awaited.processes), *[os.getpid()] * goes_on)

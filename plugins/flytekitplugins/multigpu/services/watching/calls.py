@@ -16,6 +16,7 @@ class CallMeter:
     def __init__(self, notes: Path) -> None:
         self._notes = notes
         self._noted_at = 0
+        self._has_received = False
         self._received: dict[int, tuple[int, int]] = {}
         """By socket: the process, and its bytes."""
 
@@ -28,14 +29,18 @@ class CallMeter:
         noted_at = max(map(self._last_note, (pid, *awaited)))
         is_noted, self._noted_at = noted_at > self._noted_at, max(noted_at, self._noted_at)
         before, self._received = self._received, {}
-        for caller in (*awaited, *[pid] * (pid in callers)):
+        for caller in (pid, *awaited):
             for inode in kernel.sockets_of(caller) - ignored:
                 if tcp_bytes and inode in tcp_bytes:
                     self._received[inode] = caller, tcp_bytes[inode][1]
-        has_received = any(count > before.get(inode, (0, count))[1] for inode, (_, count) in self._received.items())
+        receivers = {who for inode, (who, count) in self._received.items() if count > before.get(inode, (0, count))[1]}
+        # The rank says a moment later that it has woken.
+        receivers, self._has_received = receivers | ({pid} if self._has_received else set()), False
+        if pid in receivers and pid not in callers:
+            receivers, self._has_received = receivers - {pid}, True
         # A program such as curl ends as soon as it has its answer.
         has_ended = any(caller != pid and caller not in children for caller, _ in before.values())
-        return is_noted or has_received or has_ended
+        return is_noted or bool(receivers) or has_ended
 
     def _last_note(self, pid: int) -> int:
         with contextlib.suppress(OSError):
