@@ -48,7 +48,10 @@ def test_a_lost_pod_that_stays_terminating_hides_no_end(jobs, lost):
     wait_until(job.files, 120, job.logs)
     job.pod(lost).mark_terminating()
     assert seconds_of_quiet(job) > 1
-    assert job.result() == 1 if lost == "worker-1" else job.error().code == "NodeLost"
+    if lost == "worker-1":
+        assert job.result() == 1
+    else:
+        assert job.error().code == "NodeLost"
 
 
 def running_report(job):

@@ -17,11 +17,11 @@ def test_no_stored_file_holds_a_secret(jobs):
     def train() -> None:
         secrets = flytekit.current_context().secrets
         values = [secrets.get("hub", "token"), secrets.get("db", "key"), os.environ["WANDB_API_KEY"]]
-        print(*values, values, json.dumps(values), "." * 480 + values[0], sep="\n")
+        os.environ["FETCHED_TOKEN"] = "qzx-set-by-the-rank".upper()
+        print(os.environ["FETCHED_TOKEN"], *values, values, json.dumps(values), "." * 495 + values[0], sep="\n")
         if count_run() == 0:
             os.abort()
-        os.environ["FETCHED_TOKEN"] = "qzx-set-by-the-rank".upper()
-        raise ValueError(f"refused {values} {os.environ['FETCHED_TOKEN']}, parallelism false " + values[0] * 5000)
+        raise ValueError(f"refused {values} {os.environ['FETCHED_TOKEN']}, parallelism false " + values[0] * 3000)
 
     jobs.cluster_options["secrets"] = SECRETS
     requests = [

@@ -81,6 +81,12 @@ def current_redactor() -> Redactor:
     return _look_for_secrets(frozenset(os.environ.copy().items()), int(time.monotonic()))
 
 
+def remember(secrets: Iterable[str]) -> None:
+    """For those that another process has found."""
+    _seen.update(secrets)
+    _look_for_secrets.cache_clear()
+
+
 @functools.lru_cache(maxsize=1)
 def _look_for_secrets(variables: frozenset[tuple[str, str]], second: int) -> Redactor:
     """Files are read once a second at most, since the lead may hear of thousands of failures at once."""

@@ -35,17 +35,19 @@ def secret_values(environ: Mapping[str, str]) -> set[str]:
     settings = list(_flytekit_settings(environ))
     prefixes = ("_FSEC_", *(value for name, value in settings if name == "env_prefix"))
     directories = {"/etc/secrets", *(value for name, value in settings if name == "default_dir")}
-    values, files = set(), [path for root in directories for path in itertools.islice(_files(root), _MOST_FILES)]
+    values = {_read(path) for root in directories for path in itertools.islice(_files(root), _MOST_FILES)}
     for name, value in environ.items():
-        if name.startswith(prefixes):
-            values.add(value)
-        elif is_credential(name, value):
-            if os.path.isabs(value) and (os.path.exists(value) or name.upper().endswith(("_FILE", "_PATH"))):
-                files.append(value)
-            else:
-                values.add(value)
-        values.update(url_passwords(value))
-    return {value.strip() for value in (*values, *map(_read, files))} - {""}
+        values |= {value} if name.startswith(prefixes) else credentials_in(name, value)
+    return {value.strip() for value in values} - {""}
+
+
+def credentials_in(name: str, value: str) -> set[str]:
+    """The variable's value or the file that it names, and the passwords of its URLs."""
+    found = set(url_passwords(value))
+    if is_credential(name, value):
+        is_path = os.path.isfile(value) or (os.path.isabs(value) and os.path.exists(value))
+        found.add((_read(value) if is_path or name.upper().endswith(("_FILE", "_PATH")) else value).strip())
+    return found - {""}
 
 
 def is_credential(name: str, value: str) -> bool:

@@ -25,9 +25,10 @@ from ...report.messages import Diary
 from ...report.model import Check, Event, Report
 from ...report.observer import Observer
 from ...report.publishing import Occasion, order_for
+from ...settings.values import variable
 from ...storage import blobs
 from ...storage.errors import Unavailable
-from ...storage.outage import pauses
+from ...storage.outage import Outage, pauses
 from .safety import harmless
 from .stream import Stream
 
@@ -50,6 +51,7 @@ class Recorder(Witness):
         self._observer: Observer | None = None
         self._stream: Stream | None = None
         self._due = math.inf
+        self._outage = Outage("store the running report")
         self._interim: asyncio.Task[None] | None = None
         self._final: asyncio.Task[None] | None = None
         self._published: Verdict | None = None
@@ -121,8 +123,11 @@ class Recorder(Witness):
     async def _publish_interim(self, observer: Observer) -> None:
         try:
             await self._publish(observer.report(self._now()), "running")
-        except Exception:
+        except Unavailable as error:
+            self._outage.announce(str(error))
             self._due = min(self._due, self._now() + _RETRY_INTERVAL)
+        except Exception:
+            pass  # The final report will meet the same, and say so.
 
     async def _conclude(self, verdict: Verdict, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
@@ -140,12 +145,12 @@ class Recorder(Witness):
 
     async def _publish_final(self, report: Report, occasion: Occasion) -> None:
         """Tries for as long as the pod stays, which `sign_off` decides."""
-        for tries, pause in enumerate(pauses(longest=2.0)):
+        outage = Outage("store the report")
+        for pause in pauses(longest=2.0):
             try:
                 return await self._publish(report, occasion)
             except Unavailable as error:
-                if tries == 0:
-                    log.warning(f"Waiting for the blob store, to store the report: {error}")
+                outage.announce(str(error))
             occasion = "ended-again" if occasion == "ended" else occasion  # The attempt is counted once.
             await asyncio.sleep(pause)
 
@@ -170,7 +175,7 @@ class Recorder(Witness):
             report_only=settings.report_only,
             limits={name: limit for name, limit in asdict(settings.limits).items() if limit < math.inf},
         )
-        if target := os.environ.get(lines.VARIABLE, "").strip():
+        if target := variable(os.environ, lines.VARIABLE):
             self._stream = self._stream or Stream(target)
 
         def on_event(event: Event) -> None:

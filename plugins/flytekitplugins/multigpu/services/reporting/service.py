@@ -7,6 +7,8 @@ from ...pod.context import Pod
 from ...pod.ranks import Rank
 from ...pod.service import Service
 from ...rank.watching.messages import GroupJoined, RankStatus, ReporterStarted
+from ...redaction import remember
+from ...redaction.rank_variables import CredentialsSet
 from ...report.messages import LastOutput, Pace, RanksRunning
 from ...report.stragglers import Tally
 from ...wire import Message
@@ -36,6 +38,8 @@ class Reporting(Service):
 
     @harmless
     def from_rank(self, rank: Rank, message: Message) -> None:
+        if isinstance(message, CredentialsSet):
+            remember(message.values)
         if self._ranks.get(rank.number) is not rank:
             return
         if isinstance(message, RankStatus) and message.waiting is not None:

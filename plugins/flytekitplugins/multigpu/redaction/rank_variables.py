@@ -1,0 +1,32 @@
+"""Credentials that a task puts in its own environment, as `load_dotenv` does. The agent cannot see those."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .. import wire
+from . import sources
+
+
+@dataclass(frozen=True)
+class CredentialsSet(wire.Message):
+    """From a rank to its own agent, and no further."""
+
+    values: tuple[str, ...]
+
+
+def report_credentials(send: Callable[[wire.Message], None]) -> None:
+    """Sends each as it is set, which is before the rank can print it and crash."""
+    putenv = os.putenv
+
+    def put_and_report(name: Any, value: Any, /) -> None:
+        putenv(name, value)
+        if values := sources.credentials_in(os.fsdecode(name), os.fsdecode(value)):
+            with contextlib.suppress(OSError, wire.BadMessage):
+                send(CredentialsSet(tuple(values)))
+
+    os.putenv = put_and_report
