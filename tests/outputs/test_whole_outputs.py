@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import json
 import os
 import subprocess
 import threading
@@ -13,7 +12,6 @@ from pathlib import Path
 import flytekit
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
-from flytekit.types.iterator.json_iterator import JSON
 
 from flytekitplugins.multigpu import ElasticTorch, Timeouts, checkpoints
 from toolkit import Gang, own_rank, shared, wait_for
@@ -86,15 +84,14 @@ def test_a_directory_holds_the_files_of_every_pod(jobs, config):
 
 
 def test_a_generator_runs_to_its_end_on_every_rank(jobs):
-    def rows() -> Iterator[JSON]:
+    def rows() -> Iterator[float]:
         gang = Gang()
         for row in range(3):
-            yield {"sum": gang.sum(row)}
+            yield gang.sum(row)
         shared(f"ended-{gang.rank}").touch()
 
     outcome = jobs.start(rows, ElasticTorch(nproc_per_node=2)).outcome()
-    lines = jobs.cluster.read(outcome.outputs.literals["o0"].scalar.blob.uri).splitlines()
-    assert [json.loads(line)["sum"] for line in lines] == [0, 2, 4]
+    assert [row.scalar.primitive.float_value for row in outcome.outputs.literals["o0"].collection.literals] == [0, 2, 4]
     assert (jobs.shared / "ended-1").exists()
 
 
