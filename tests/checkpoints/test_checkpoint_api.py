@@ -50,15 +50,17 @@ def test_scratch_late_writers_and_misuse(jobs):
         multiprocessing.get_context("fork").Process(target=lambda: results.put(refusal(checkpoints.latest))).start()
         found["child"] = results.get()
         both = gang.gather(found)
-        return json.dumps([*both, gang.rank == 0 and refusal(lambda: checkpoints.save(scratch, step=3))])
+        if gang.rank == 0:
+            checkpoints.save(scratch, step=3)
+        return json.dumps(both)
 
     volume = jobs.shared / "volume"
     job = jobs.start(calls, ElasticTorch(nproc_per_node=2), env={"FLYTE_MULTIGPU_SCRATCH_DIR": str(volume)})
-    first, second, alone = json.loads(job.result())
+    first, second = json.loads(job.result())
     assert first == second and Path(first["scratch"]).is_relative_to(volume)
     assert first["kept"] == "rewritten" and first["resumed"] == ["written in full"] * 2
     assert "different steps" in first["steps"] and "no file to save" in first["typo"] and "child" in first["child"]
-    assert "rank 1 returned from the task without saving step 3" in alone
+    assert "The checkpoint of step 3 is complete" in job.logs()
     assert list(volume.iterdir()) == []
     job.assert_nothing_left()
 
@@ -109,7 +111,7 @@ def test_a_handler_that_saves_waits_for_the_save_that_it_interrupts(jobs):
     assert jobs.start(interrupted, ElasticTorch(nproc_per_node=2)).result() == "step 2"
 
 
-def test_an_upload_that_never_ends_does_not_hold_up_the_job(jobs):
+def test_an_upload_that_is_refused_does_not_hold_up_the_job(jobs):
     def finish() -> int:
         (checkpoints.scratch_dir() / "state").write_text("state")
         checkpoints.save(checkpoints.scratch_dir(), step=1)
@@ -122,7 +124,7 @@ def test_an_upload_that_never_ends_does_not_hold_up_the_job(jobs):
     stall.write_text("a file where the directory should be")
     pod.release()
     assert job.result() == 1
-    assert "Cannot upload the checkpoint of step 1" in job.logs() and "Giving up on the upload of step 1" in job.logs()
+    assert "Not uploading the checkpoint of step 1: the blob store refuses it" in job.logs()
     job.assert_nothing_left()
 
 
@@ -161,13 +163,12 @@ def test_a_local_run_resumes_after_a_restart(jobs, monkeypatch):
 
 def test_a_plain_task_resumes_in_its_retries(jobs):
     def plain() -> str:
-        run, state = count_run(), checkpoints.scratch_dir() / "state"
-        if run == 0:
+        if (run := count_run()) == 0:
+            state = checkpoints.scratch_dir() / "state"
             state.write_text("saved")
             checkpoints.save(state, step=1)
             assert checkpoints.latest() is None
-        if run < 2:
-            checkpoints.latest()
+        if run < 2:  # The second attempt never touches checkpoints.
             raise FlyteRecoverableException("again")
         return checkpoints.latest().read_text()
 

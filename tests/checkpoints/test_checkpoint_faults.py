@@ -13,8 +13,9 @@ import torch
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from devcluster import PodPlan
+from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, Timeouts, checkpoints
-from toolkit import Gang, count_run, own_rank, shared, wait_for
+from toolkit import Gang, count_run, shared, wait_for
 
 
 def seeded_training(disturbed: bool) -> str:
@@ -137,7 +138,7 @@ def test_both_apis_pass_attempts_that_saved_nothing(jobs):
     assert len(attempts) == 4
     assert "step 3: 1 file, 0.0 MB, from this pod's disk" in attempts[0].all_pods[0].log()
     stored = [uri.partition("-multigpu-v1/")[2] for uri in jobs.cluster.list(attempts[0].raw_output_prefix)]
-    assert sum(uri.startswith("steps/data/") for uri in stored) == 2
+    assert sum(uri.startswith("steps/data/") and uri.endswith("/state") for uri in stored) == 2
     assert sum(uri.startswith("flyte/data/") for uri in stored) == 3  # With the one that its last round began from.
     job.assert_nothing_left()
 
@@ -189,7 +190,7 @@ def test_preemption_with_loader_workers_saves_and_offers_nothing_half_written(jo
     job.assert_nothing_left()
 
 
-def test_a_pod_killed_in_an_upload_and_a_world_that_shrinks(jobs):
+def test_a_pod_killed_in_an_upload_and_a_world_that_shrinks(jobs, faulty_store):
     def sharded() -> str:
         import torch.distributed.checkpoint as dcp
         from torch.distributed.device_mesh import init_device_mesh
@@ -203,23 +204,17 @@ def test_a_pod_killed_in_an_upload_and_a_world_that_shrinks(jobs):
             return json.dumps([gang.size, state["weights"].full_tensor().tolist()])
         for step in (1, 2):
             dcp.save({"weights": distribute_tensor(step * torch.arange(8.0), mesh, [Shard(0)])}, checkpoint_id=folder)
-            if step == 2 and own_rank() == 1:
-                wait_for("blocked")
             checkpoints.save(folder, step=step)
         print("saved twice")
         wait_for("never")
 
     plans = {"worker-1": [PodPlan(), PodPlan(hold=True)]}
+    jobs.cluster_options["storage"] = faulty_store.endpoint
+    stall = faulty_store.add("stall", method="PUT", key="000000002/.*__1_0.distcp")
     job = jobs.start(sharded, ElasticTorch(nnodes="1:2"), plans=plans)
     job.wait_for_log("checkpoint of step 1 is complete")
-    root = Path(job.run.execution.attempts[0].checkpoint_prefix + "-multigpu-v1")
-    # A file cannot be stored over a pipe, which keeps the pod in the middle of its upload.
-    stuck = root / "steps/data/0000-0000-000000002/pod-1/__1_0.distcp"
-    stuck.parent.mkdir(parents=True)
-    os.mkfifo(stuck)
-    (jobs.shared / "blocked").touch()
     job.wait_for_log("saved twice", count=2)
-    job.wait_for_log("Cannot upload the checkpoint of step 2")
+    wait_until(lambda: stall.hits or None, 120, lambda: "the upload has not begun")
     victim = job.pod("worker-1")
     victim.evict(replace=False)
     victim.kill()

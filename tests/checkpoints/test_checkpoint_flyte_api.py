@@ -1,11 +1,15 @@
 """Flyte's own API as a rank has it, against stock flytekit's."""
 
-import contextlib
 import io
+import os
+import pickle
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.multigpu.checkpoints.attempts import Attempt
 from flytekitplugins.multigpu.checkpoints.format import root_of
@@ -17,8 +21,8 @@ from flytekitplugins.multigpu.settings.timeouts import Limits
 def checkpoint_of(tmp_path):
     def make(attempt=0, round=0, rank=0):
         place = Attempt(f"{tmp_path}/attempt-{attempt}", f"{tmp_path}/attempt-{attempt - 1}" if attempt else None)
-        assignment = SimpleNamespace(round=round, rank=rank, directory=str(tmp_path), limits=Limits())
-        return RankCheckpoint(place, assignment, contextlib.nullcontext, lambda: None)
+        assignment = SimpleNamespace(round=round, rank=rank, pod="pod", directory=str(tmp_path), limits=Limits())
+        return RankCheckpoint(place, assignment)
 
     return make
 
@@ -74,3 +78,38 @@ def test_bad_arguments_to_flytes_api(tmp_path, checkpoint_of):
     checkpoint_of().write(b"state")
     with pytest.raises(ValueError, match="is not one"):
         checkpoint_of(round=1).restore(tmp_path / "missing")
+
+
+def test_a_pickled_copy_saves_and_reads(checkpoint_of):
+    pickle.loads(pickle.dumps(checkpoint_of())).write(b"from a pool's worker")
+    assert pickle.loads(pickle.dumps(checkpoint_of(round=1))).read() == b"from a pool's worker"
+
+
+def test_odd_names_modes_and_empty_folders_come_back(tmp_path, checkpoint_of):
+    (folder := tmp_path / "folder" / "empty").mkdir(parents=True)
+    (script := folder.with_name(os.fsdecode(b"caf\xe9 [?]#"))).write_text("run")
+    script.chmod(0o750)
+    checkpoint_of().save(folder.parent)
+    restored = checkpoint_of(attempt=1).restore()
+    assert (restored / script.name).stat().st_mode & 0o777 == 0o750 and (restored / "empty").is_dir()
+
+
+@pytest.mark.parametrize("text", ["", "STATE"], ids=["cut", "flipped"])
+@pytest.mark.parametrize("beside_another", [False, True])
+def test_a_damaged_save_is_an_error_and_stays_stored(tmp_path, checkpoint_of, text, beside_another):
+    for name in ["state", "other"][: 1 + beside_another]:
+        (tmp_path / name).write_text(name)
+        checkpoint_of().save(tmp_path / name)
+    (stored,) = (tmp_path / root_of("attempt-0")).rglob("state")
+    stored.write_text(text)
+    for round in (1, 2):
+        with pytest.raises(FlyteRecoverableException, match="damaged"):
+            checkpoint_of(round=round).restore()
+    stored.write_text("state")
+    assert tree(checkpoint_of(attempt=1).restore())["state"] == "state"
+
+
+def test_what_the_first_release_saved_through_flytes_api_is_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("first_release"), tmp_path / "store"))
+    assignment = SimpleNamespace(round=0, pod="pod", directory=str(tmp_path), limits=Limits())
+    assert RankCheckpoint(Attempt("raw-2", "raw-1"), assignment).read() == b"flyte"

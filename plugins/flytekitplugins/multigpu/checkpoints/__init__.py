@@ -22,9 +22,9 @@ __all__ = ["latest", "save", "scratch_dir"]
 def save(path: str | os.PathLike[str], *, step: int) -> None:
     """Takes a snapshot of a file or directory and returns. The upload goes on in the background.
 
-    Every rank calls it with the same step, after writing its files. The checkpoint is the union of the pods' files,
-    so `path` need not exist on every pod. Raises ValueError for a call that cannot give a checkpoint, and OSError
-    if the snapshot cannot be written. An outage of the blob store is only logged.
+    Every rank that writes a file calls it afterwards, and the others may. The checkpoint is the union of the pods'
+    files, so `path` need not exist on every pod. Raises ValueError for a call that cannot give a checkpoint, and
+    OSError if the snapshot cannot be written. An outage of the blob store is only logged.
     """
     from . import session
 
@@ -43,7 +43,7 @@ def latest() -> Path | None:
     """A local copy of the newest checkpoint that was complete when the ranks started, or None if there is none.
 
     It is a file if one file was saved, and otherwise a directory. Every rank gets the same checkpoint, whenever it
-    asks. Raises FlyteRecoverableException, and never returns None, if the blob store cannot be read.
+    asks. Raises FlyteRecoverableException, and never returns None, if checkpoints were saved and none can be used.
     """
     from . import session
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,21 +36,18 @@ class Attempt:
 
     def announce(self) -> None:
         if self.previous:
-            blobs.write(link_uri(self.prefix), self.previous.encode())
+            blobs.create(link_uri(self.prefix), self.previous.encode())
         if self.output_prefix:
-            blobs.write(blobs.join(self.output_prefix, _SIGNPOST), self.prefix.encode())
+            blobs.create(blobs.join(self.output_prefix, _SIGNPOST), self.prefix.encode())
 
     def wait_for_last_saves(self) -> None:
         """Flyte starts a retry without waiting for the old pods, whose last checkpoint may be on its way."""
-        began = time.monotonic()
-        folder = blobs.join(root_of(self.previous or ""), "grace")
-        for pod in blobs.names(folder) if self.previous else ():
-            with contextlib.suppress(ValueError):
-                while note := _read_text(blobs.join(folder, pod)):
-                    end, seconds = map(float, note.split())
-                    if not (time.time() < end and time.monotonic() < began + seconds):  # Clocks may disagree.
-                        break
-                    time.sleep(0.2)
+        if not self.previous:
+            return
+        began, folder = time.monotonic(), blobs.join(root_of(self.previous), "grace")
+        uris = [blobs.join(folder, pod) for pod in blobs.names(folder)]
+        while uris := [uri for uri, note in zip(uris, blobs.read_many(uris), strict=True) if _lasts(note, began)]:
+            time.sleep(0.2)
 
     def earlier(self) -> Iterator[str]:
         """Their prefixes, newest first. Flyte names only the last, which may have saved nothing."""
@@ -72,6 +68,14 @@ class Attempt:
         for earlier in reversed(range(int(number) if number.isdecimal() and len(number) <= 3 else 0)):
             if prefix := _read_text(blobs.join(parent, str(earlier), _SIGNPOST)):
                 yield prefix
+
+
+def _lasts(note: bytes | None, waiting_since: float) -> bool:
+    try:
+        end, seconds = map(float, (note or b"").split())
+    except ValueError:
+        return False
+    return time.time() < end and time.monotonic() < waiting_since + seconds  # Clocks may disagree.
 
 
 def _read_text(uri: str) -> str:

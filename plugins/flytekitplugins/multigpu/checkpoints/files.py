@@ -5,22 +5,31 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 import shutil
+import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from ..storage import blobs
-from .format import Damaged, File
+from ..storage.errors import Missing
+from .format import Damaged, File, Folder
 
 T = TypeVar("T")
 R = TypeVar("R")
+Progress = Callable[[int], object]
 
 _THREADS = 4
 _FICLONE = 0x40049409
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,98}[A-Za-z0-9_])?")
+
+
+class StillWritten(ValueError):
+    """A file changed while it was read."""
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -28,39 +37,55 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(work, items))
 
 
-def find(source: Path) -> Iterator[tuple[str, Path]]:
-    """Each file with its path in the checkpoint. Follows links, since their targets will not be on the next pod."""
+def find(source: Path) -> tuple[dict[str, Path], list[Folder]]:
+    """The files, by their path in the checkpoint, and the empty folders.
+
+    Follows links, since their targets will not be on the next pod.
+    """
     if source.is_file():
-        yield source.name, source
-    elif source.is_dir():
-        yield from _walk(source, "", frozenset())
+        return {source.name: source}, []
+    found = dict(_walk(source, "", frozenset())) if source.is_dir() else {}
+    folders = [Folder(path[:-1], mode_of(entry)) for path, entry in found.items() if path.endswith("/")]
+    return {path: entry for path, entry in found.items() if not path.endswith("/")}, folders
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, Path]]:
     if (real := folder.resolve()) in above:
         return
-    for entry in sorted(folder.iterdir()):
+    entries = sorted(folder.iterdir())
+    if prefix and not entries:
+        yield prefix, folder
+    for entry in entries:
         if entry.is_file():
             yield prefix + entry.name, entry
         elif entry.is_dir():
             yield from _walk(entry, f"{prefix}{entry.name}/", above | {real})
 
 
+def mode_of(path: Path) -> int:
+    return stat.S_IMODE(path.stat().st_mode) & 0o777
+
+
+def object_name(number: int, path: str) -> str:
+    """Every store takes it, whatever the file's name. The listing holds the real one."""
+    name = path.rpartition("/")[2]
+    return f"{number}/{name if _PLAIN_NAME.fullmatch(name) else 'file'}"
+
+
 def snapshot(source: Path, target: Path) -> None:
-    """A copy and never a link, as the caller may rewrite the file in place. Raises ValueError if it does so now."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with _unchanged(source):
+    """A copy and never a link, as the caller may rewrite the file in place. Raises StillWritten if it does so now."""
+    with unchanged(source):
         if not _clone(source, target):
             shutil.copyfile(source, target)
 
 
 @contextlib.contextmanager
-def _unchanged(source: Path) -> Iterator[None]:
+def unchanged(source: Path) -> Iterator[None]:
     before = source.stat()
     yield
     after = source.stat()
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise ValueError(f"{source} changed while it was being saved. Finish writing before you save")
+        raise StillWritten(f"{source} changed while it was being saved. Finish writing before you save")
 
 
 def _clone(source: Path, target: Path) -> bool:
@@ -74,45 +99,62 @@ def _clone(source: Path, target: Path) -> bool:
     return False
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path, on_progress: Progress | None = None) -> str:
+    """`on_progress` gets 0 for each block, and may raise to end the work."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1024 * 1024):
             digest.update(block)
+            if on_progress:
+                on_progress(0)
     return digest.hexdigest()
 
 
-def upload(source: Path, path: str, folder_uri: str, *, fresh: bool = True) -> File:
-    with _unchanged(source):
-        file = File(path, blobs.join(folder_uri, path), source.stat().st_size, sha256_of(source), fresh)
-        blobs.upload(source, file.uri)
-    return file
-
-
-def fetch(file: File, directory: Path, local_copies: Sequence[Path] = ()) -> int:
+def fetch(file: File, directory: Path, local_copies: Iterable[Path] = (), on_progress: Progress | None = None) -> int:
     """Returns the bytes downloaded. Raises Damaged. The file appears whole, so ranks may share `directory`."""
     target = directory / file.path
     target.parent.mkdir(parents=True, exist_ok=True)
-    if _holds(target, file):
+    if _holds(target, file, on_progress):
         return 0
     draft = target.with_name(f".draft-{secrets.token_hex(8)}")
     try:
-        for copy in (each / file.path for each in local_copies):
-            if _holds(copy, file):
-                with contextlib.suppress(OSError):
-                    os.link(copy, draft)
-                    draft.replace(target)
-                    return 0
-        for _ in range(2):
-            with contextlib.suppress(FileNotFoundError):
-                blobs.download(file.uri, draft)
-            if _holds(draft, file):
-                draft.replace(target)
-                return file.size
-        raise Damaged(f"{file.uri} is missing, or does not match its checksum")
+        if is_remote := not any(_link(copy, draft, file, on_progress) for copy in local_copies):
+            _download(file, draft, on_progress)
+        if file.mode is not None:
+            with contextlib.suppress(OSError):  # Some volumes have no modes.
+                draft.chmod(file.mode)
+        draft.replace(target)
+        return file.size * is_remote
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _holds(path: Path, file: File) -> bool:
-    return path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256
+def make_folders(folders: Iterable[Folder], directory: Path) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    for folder in folders:
+        with contextlib.suppress(FileExistsError, NotADirectoryError):  # This rank saved a file of that name.
+            (directory / folder.path).mkdir(parents=True, exist_ok=True)
+            (directory / folder.path).chmod(folder.mode)
+
+
+def _link(copy: Path, draft: Path, file: File, on_progress: Progress | None) -> bool:
+    with contextlib.suppress(OSError):
+        if _holds(copy, file, on_progress):
+            os.link(copy, draft)
+            return True
+    return False
+
+
+def _download(file: File, draft: Path, on_progress: Progress | None) -> None:
+    for _ in range(2):
+        try:
+            blobs.download(file.uri, draft, on_progress)
+        except Missing as error:
+            raise Damaged(f"{file.uri} is missing") from error
+        if _holds(draft, file, on_progress):
+            return
+    raise Damaged(f"{file.uri} does not match its checksum")
+
+
+def _holds(path: Path, file: File, on_progress: Progress | None) -> bool:
+    return path.is_file() and path.stat().st_size == file.size and sha256_of(path, on_progress) == file.sha256

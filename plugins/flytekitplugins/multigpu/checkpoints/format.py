@@ -1,12 +1,11 @@
-"""What is stored about a checkpoint. docs/checkpoints.md describes it, and a change to it needs a new VERSION."""
+"""What is stored about a checkpoint. docs/checkpoints.md describes it. A new field needs a default."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
 
 VERSION = 1
 MAX_STEP = 10**15 - 1
@@ -14,6 +13,10 @@ MAX_STEP = 10**15 - 1
 
 class Damaged(Exception):
     """What is stored is not what was saved."""
+
+
+class Unusable(Exception):
+    """Checkpoints were saved, and this pod cannot resume from any. The text is the cause and the remedy."""
 
 
 def root_of(flyte_prefix: str) -> str:
@@ -38,8 +41,12 @@ class Name(NamedTuple):
 
     @classmethod
     def following(cls, last: Name | None, round: int, step: int) -> Name:
-        """Pods agree on this without talking, and still do after one of them has missed a save."""
         return cls(round, 0 if last is None else last.era + (step <= last.step), step)
+
+
+def _check_path(path: str) -> None:
+    if {"", ".", ".."} & set(path.split("/")) or "\0" in path:
+        raise ValueError(f"{path!r} is not a path inside a checkpoint")
 
 
 @dataclass(frozen=True)
@@ -49,16 +56,35 @@ class File:
     size: int
     sha256: str
     fresh: bool = True
-    """Written in the round that saved it, and so no leftover from when the pod had other ranks."""
+    """Put there in the round that saved it, and so no leftover from when the pod had other ranks."""
+    mode: int | None = None
+    ranks: tuple[int, ...] = ()
+    """Those that saved it. Files of one path and different contents have different ranks."""
+    copied: bool = False
+    """Has the modification time of the file that `latest()` gave, and so was not written again."""
+    source: str = ""
+    """The same in two parts that were taken from one directory."""
+    finished: bool = True
+    """Written since the last save, by a rank that had called this one."""
 
     def __post_init__(self) -> None:
-        if {"", ".", ".."} & set(self.path.split("/")):
-            raise ValueError(f"{self.path!r} is not a path inside a checkpoint")
+        _check_path(self.path)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """An empty one."""
+
+    path: str
+    mode: int
+
+    def __post_init__(self) -> None:
+        _check_path(self.path)
 
 
 @dataclass(frozen=True)
 class Listing:
-    """One pod's part of a checkpoint, a whole checkpoint's manifest, or a round's pin."""
+    """One part of a checkpoint, a whole checkpoint's manifest, or a round's pin."""
 
     files: tuple[File, ...] = ()
     name: str = ""
@@ -68,38 +94,32 @@ class Listing:
     """Whether the pods have their copy of the round's pin, which the store then need not keep."""
     manifests: tuple[str, ...] = ()
     """In a pin, where its files came from."""
+    folders: tuple[Folder, ...] = ()
+    world: int = 0
+    largest_world: int = 0
+    """Of this round and those before it."""
+    retired: tuple[File, ...] = ()
+    """The shards of ranks that have gone. They are stored, and `latest()` leaves them out."""
+    by_some_ranks: bool = False
+    """Whether some ranks did not call `save`."""
+    failure: str = ""
+    """In a pin, why nothing that was saved can be used."""
 
     def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode()
+        return json.dumps({"version": VERSION, **asdict(self)}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Listing:
         """Raises Damaged."""
         try:
-            body = json.loads(data)
-            files = tuple(File(f["path"], f["uri"], f["size"], f["sha256"], f["fresh"]) for f in body["files"])
-            return cls(files, body["name"], body["lone_file"], body["has_resumed"], tuple(body["manifests"]))
+            body = {"folders": [], "retired": [], **json.loads(data)}
+            for key, kind in (("files", File), ("retired", File), ("folders", Folder)):
+                body[key] = [kind(**_known(kind, each)) for each in body[key]]
+            return cls(**_known(cls, body))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise Damaged(f"its listing cannot be read ({type(error).__name__}: {error})") from error
 
 
-def union(parts: Sequence[Listing]) -> tuple[Listing, list[str]]:
-    """The pods' parts as one, and the paths that they wrote with different contents. The first fresh file wins."""
-    chosen: dict[str, File] = {}
-    disputed = set()
-    for file in sorted((file for part in parts for file in part.files), key=lambda file: not file.fresh):
-        winner = chosen.setdefault(file.path, file)
-        if winner.sha256 != file.sha256 and winner.fresh == file.fresh:
-            disputed.add(file.path)
-    lone_file = len(chosen) == 1 and all(part.lone_file for part in parts if part.files)
-    has_resumed = all(part.has_resumed for part in parts)
-    return Listing(tuple(chosen.values()), parts[0].name, lone_file, has_resumed), sorted(disputed)
-
-
-def overlay(newest_first: Iterable[Listing]) -> tuple[File, ...]:
-    """What a directory would hold had each save been copied over the one before, as Flyte's own API does."""
-    chosen: dict[str, File] = {}
-    for listing in newest_first:
-        for file in listing.files:
-            chosen.setdefault(file.path, file)
-    return tuple(chosen.values())
+def _known(kind: Any, body: dict[str, Any]) -> dict[str, Any]:
+    given = {field.name: body[field.name] for field in fields(kind) if field.name in body}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

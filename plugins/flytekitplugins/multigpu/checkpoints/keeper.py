@@ -1,191 +1,166 @@
-"""One pod's checkpoints in one round: its snapshots, their upload, and its copy of the one to resume from."""
+"""One pod's checkpoints in one round: the upload of its snapshots, and its copy of the one to resume from."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import shutil
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from ..failure import name_some
 from ..storage import blobs
-from . import files
-from .format import Damaged, File, Listing, Name, union
+from ..storage.errors import StoreError
+from . import files, merging
+from .format import File, Listing, Name, Unusable
+from .messages import Found, KeepCheckpoints, SaveIsWhole
 from .series import KEPT, Series, log
+from .snapshots import Snapshot, Snapshots
+from .transfer import Transfer
 
-T = TypeVar("T")
-
-# Pods drift apart by as many saves as may be pending. Beyond that, somebody is not saving.
-_INCOMPLETE_BEFORE_WARNING = 4
-_PATIENCE_WITHOUT_OUTAGE = 3.0
+_BEFORE_ALL = Name(0, 0, -1)
 
 
-class Unavailable(Exception):
-    """The checkpoint cannot be read now. Another try may succeed."""
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
-def persistently(operation: Callable[[], T], patience: float) -> T:
-    """Rides out an outage of the store. Raises Unavailable, since to start from nothing would lose the progress."""
-    began, delay = time.monotonic(), 0.25
-    while True:
-        try:
-            return operation()
-        except Unavailable:
-            raise
-        except Exception as error:
-            limit = min(patience, _PATIENCE_WITHOUT_OUTAGE) if _will_not_pass(error) else patience
-            if time.monotonic() + delay > began + limit:
-                raise Unavailable(f"Cannot transfer the checkpoint: {describe(error)}") from error
-            log.warning(f"Cannot transfer the checkpoint, and will try again: {describe(error)}")
-        time.sleep(delay)
-        delay = min(2 * delay, 10)
-
-
-def _will_not_pass(error: Exception) -> bool:
-    return isinstance(error, PermissionError | FileNotFoundError) or getattr(error, "errno", None) == errno.ENOSPC
-
-
-def fetch_pin(pin: Listing, directory: Path, local_copies: Sequence[Path] = ()) -> int:
-    """Returns the bytes downloaded. Withdraws a damaged checkpoint, or every retry would choose it again."""
-
-    def fetch(file: File) -> int:
-        try:
-            return files.fetch(file, directory, local_copies)
-        except Damaged as error:
-            with contextlib.suppress(Exception):
-                for manifest in pin.manifests:
-                    if file.uri.startswith(manifest.removesuffix(".json").replace("/manifests/", "/data/") + "/"):
-                        blobs.remove(manifest)
-            raise Unavailable(f"The checkpoint is damaged: {error}. A restart resumes from the one before.") from error
-
-    return sum(files.in_parallel(fetch, pin.files))
-
-
-@dataclass
-class Snapshot:
-    name: Name
-    directory: Path
-    fresh: dict[str, bool]
-    """By each file's path."""
-    lone_file: bool
-    uploaded: dict[str, File] = field(default_factory=dict)
+class Incomplete(Exception):
+    """Ranks that did not call `save` have files that the checkpoint lacks. The text says which."""
 
 
 class Keeper:
-    def __init__(self, series: Series, directory: Path, position: int = 0, pods: int = 1, began: float = 0.0) -> None:
-        """`directory` outlives the round, and `began` is the time of day at which the round did."""
-        self._series = series
-        self._snapshots = directory / "snapshots"
+    def __init__(self, order: KeepCheckpoints) -> None:
+        directory = Path(order.directory)
+        self.series = Series(order.attempt, order.round, order.pod, directory)
+        self.snapshots = Snapshots(directory / "snapshots", order.began, only_pod=order.pods == 1)
+        self._order = order
         self._resumed = directory / "resumed"
-        self._position = position
-        self._pods = pods
-        self._began = began
-        self._latest: Path | None = None
+        self._views: dict[tuple[File, ...], Path] = {}
+        self._has_every_view = False
+        self._resumed_digests: dict[str, set[str]] = defaultdict(set)
         self.resumed_step: int | None = None
-        self._uploaded: list[Name] = []
+        self._parts: dict[Name, dict[int, Listing]] = defaultdict(dict)
         self._warned: set[str] = set()
 
-    def snapshot(self, name: Name, sources: Sequence[Path]) -> Snapshot:
-        """`sources` are in the order of their ranks. Raises ValueError and OSError."""
-        sources = list(dict.fromkeys(sources))
-        for source in sources:
-            if self._snapshots.resolve().is_relative_to(source.resolve()):
-                raise ValueError(f"{source} holds the snapshots themselves. Save a directory of your own")
-        found = [(path, file, self._is_fresh(file)) for source in sources for path, file in files.find(source)]
-        chosen: dict[str, tuple[Path, bool]] = {}
-        for path, file, fresh in sorted(found, key=lambda each: not each[2]):
-            first, _ = chosen.setdefault(path, (file, fresh))
-            if not first.samefile(file):
-                self._warn_once(f"Ranks saved different files as {path}. The checkpoint has only the lowest rank's.")
-        if not chosen and self._pods == 1:
-            raise ValueError(f"There is no file to save in {name_some(map(str, sources))}. Write it first")
-        lone_file = not any(source.is_dir() for source in sources)
-        snapshot = Snapshot(name, self._snapshots / str(name), {p: each[1] for p, each in chosen.items()}, lone_file)
-        try:
-            files.in_parallel(lambda path: files.snapshot(chosen[path][0], snapshot.directory / path), chosen)
-        except BaseException:
-            self.discard(snapshot)
-            raise
-        return snapshot
+    def upload(self, snapshot: Snapshot, transfer: Transfer) -> None:
+        """After an error, another call sends only what is missing."""
+        folder = self._folder(snapshot.name, snapshot.part)
 
-    def discard(self, snapshot: Snapshot) -> None:
-        shutil.rmtree(snapshot.directory, ignore_errors=True)
+        def send(number: int) -> None:
+            file, copy = snapshot.files[number], snapshot.directory / str(number)
+            uri = blobs.join(folder, files.object_name(number, file.path))
+            digest = files.sha256_of(copy, transfer.progress_of(uri))
+            blobs.upload(copy, uri, transfer.progress_of(uri))
+            snapshot.uploaded[number] = replace(file, uri=uri, size=copy.stat().st_size, sha256=digest)
 
-    def upload(self, snapshot: Snapshot) -> Listing | None:
-        """The manifest, if this pod's part was the last. After an error, another call sends only what is missing."""
-        name = snapshot.name
-        folder = self._series.uri("data", str(name), f"pod-{self._position}")
+        numbers = range(len(snapshot.files))
+        files.in_parallel(send, [number for number in numbers if number not in snapshot.uploaded])
+        part = Listing(
+            tuple(snapshot.uploaded[number] for number in numbers),
+            str(snapshot.name),
+            snapshot.lone_file,
+            has_resumed=self._has_every_view,
+            folders=tuple(snapshot.folders),
+            world=self._order.world,
+            largest_world=self._order.largest_world,
+        )
+        self.series.add_part(snapshot.name, snapshot.part, part)
+        self._parts[snapshot.name][snapshot.part] = part
 
-        def send(path: str) -> None:
-            snapshot.uploaded[path] = files.upload(snapshot.directory / path, path, folder, fresh=snapshot.fresh[path])
-
-        files.in_parallel(send, [path for path in snapshot.fresh if path not in snapshot.uploaded])
-        listed = tuple(snapshot.uploaded[path] for path in snapshot.fresh)
-        part = Listing(listed, str(name), snapshot.lone_file, has_resumed=self._latest is not None)
-        parts = self._series.add_part(name, self._position, self._pods, part)
+    def complete(self, whole: SaveIsWhole, transfer: Transfer) -> Listing | None:
+        """The manifest, if every part is stored. Raises Incomplete, Damaged and Unusable."""
+        name = whole.save.name
+        own = self._parts.get(name, {})
+        parts = (
+            [own[n] for n in sorted(own)] if {*own} == {*range(whole.parts)} else self.series.parts(name, whole.parts)
+        )
         if parts is None:
             return None
-        manifest, disputed = union(parts)
+        self._check(whole, parts)
+        manifest = merging.union(parts, self.series.pin(transfer))
+        manifest = replace(manifest, by_some_ranks=whole.by_some_ranks)
+        manifest = replace(manifest, has_resumed=manifest.has_resumed and not whole.by_some_ranks)
         if not manifest.files:
-            log.warning(f"Step {name.step} has no checkpoint: no pod has a file at the path given to checkpoints.save.")
-            return None
-        if disputed:
-            self._warn_once(
-                f"Pods saved different contents as {name_some(disputed)}. The checkpoint has only the first pod's."
-            )
-        self._series.complete(name, manifest)
-        log.info(f"The checkpoint of step {name.step} is complete: {_amount(manifest)}.")
+            raise Incomplete("no pod has a file at the path given to checkpoints.save")
+        if manifest.retired:
+            paths = name_some(repr(file.path) for file in manifest.retired)
+            self._warn_once(f"checkpoints.latest will leave out {paths}, which ranks wrote that have since gone.")
+        self.series.complete(name, manifest)
+        log.info(f"The checkpoint of step {name.step} is complete: {_amount(manifest.files)}.")
         return manifest
 
-    def tidy(self, snapshot: Snapshot, manifest: Listing | None) -> None:
+    def _check(self, whole: SaveIsWhole, parts: Sequence[Listing]) -> None:
+        """A pod that writes the same files as the saver may be a save ahead by the time that it is looked at."""
+        held = {(file.path, file.sha256) for part in parts for file in part.files}
+        later = [part for name, own in list(self._parts.items()) if name > whole.save.name for part in own.values()]
+        ahead = {(file.path, file.sha256) for part in later for file in part.files}
+        for found in whole.found:
+            known = held if found.same_disk else held | ahead
+            if missing := [repr(path) for path, digest in found.digests.items() if (path, digest) not in known]:
+                raise Incomplete(_lacking(found, missing))
+
+    def written_at(self, path: Path) -> dict[str, str]:
+        return self.snapshots.written_at(path, self._resumed_digests)
+
+    def remove(self, name: Name) -> None:
+        """This pod's parts of a save that will never be whole."""
+        for part in self._parts.pop(name, {}):
+            blobs.remove(self.series.uri("data", str(name), "parts", f"{part}.json"))
+            blobs.remove_all(self._folder(name, part))
+
+    def tidy(self, name: Name, manifest: Listing | None, pending: Collection[Name] = ()) -> None:
         """After an upload. What fails here is made up for after the next."""
-        self._uploaded.append(snapshot.name)
         try:
             if manifest:
-                self._series.prune(keep_pin=not manifest.has_resumed)
-            newest = snapshot.name if manifest else max(self._series.names(), default=Name(0, 0, -1))
-        except Exception as error:
-            log.warning(f"Could not delete old checkpoints, and will try again after the next: {describe(error)}")
-            newest = Name(0, 0, -1)
-        earlier = sorted(name for name in self._local_snapshots() if name <= snapshot.name)
-        for name in earlier:
-            if name < newest or name not in (newest, *earlier[-KEPT:]):
-                shutil.rmtree(self._snapshots / str(name), ignore_errors=True)
-        if sum(name > newest for name in self._uploaded) >= _INCOMPLETE_BEFORE_WARNING:
-            self._warn_once(
-                f"None of this pod's last {_INCOMPLETE_BEFORE_WARNING} checkpoints is complete, as other pods' parts "
-                "are missing. Every rank must call checkpoints.save, with the same step."
-            )
+                self.series.prune(keep_pin=not manifest.has_resumed)
+            newest = name if manifest else max(self.series.names(), default=_BEFORE_ALL)
+        except (StoreError, Unusable) as error:
+            log.warning(f"Could not delete old checkpoints, and will try again after the next: {error}")
+            newest = _BEFORE_ALL
+        self.snapshots.keep_only(newest, name, KEPT, pending)
+        for older in [each for each in list(self._parts) if each < newest]:
+            self._parts.pop(older, None)
 
-    def latest(self) -> Path | None:
-        pin = self._series.pin()
-        if self._latest or not pin.files:
-            return self._latest
-        directory = self._resumed / str(self._series.round) / pin.name
-        copies = [self._snapshots / pin.name, *self._resumed.glob(f"*/{pin.name}")]
-        downloaded = fetch_pin(pin, directory, [copy for copy in copies if copy != directory])
+    def latest(self, rank: int, transfer: Transfer) -> Path | None:
+        """Ranks that get the same files share one copy. Raises Unusable."""
+        pin = self.series.usable_pin(transfer)
+        if pin is None:
+            return None
+        own, of_others = self._view(pin, rank)
+        if (key := tuple(own)) not in self._views:
+            directory = self._resumed / str(self.series.round) / str(len(self._views))
+            self._fetch(pin, [*own, *of_others], directory, transfer)
+            self._views[key] = directory / own[0].path if pin.lone_file else directory
+            self._has_every_view = all(tuple(self._view(pin, each)[0]) in self._views for each in self._order.ranks)
+        if of_others:
+            paths = name_some(repr(file.path) for file in of_others)
+            self._warn_once(
+                f"A world of {pin.world} saved different files under one name, and the world is now "
+                f"{self._order.world}. Each rank gets that of the rank with its number. The others are at {paths}."
+            )
+        return self._views[key]
+
+    def _view(self, pin: Listing, rank: int) -> tuple[list[File], list[File]]:
+        return merging.view(pin, rank, self._order.ranks, self._order.world)
+
+    def _fetch(self, pin: Listing, wanted: list[File], directory: Path, transfer: Transfer) -> None:
+        earlier = [each for each in self._resumed.glob("*/*") if each != directory]
+
+        def local_copies(file: File) -> list[Path]:
+            return [*self.snapshots.copies_of(pin.name, file), *(each / file.path for each in earlier)]
+
+        downloaded = self.series.fetch(wanted, directory, transfer, local_copies)
+        files.make_folders(pin.folders, directory)
+        for file in wanted:
+            self.snapshots.note_resumed(file.path, directory / file.path)
+            self._resumed_digests[file.path].add(file.sha256)
         for other in self._resumed.iterdir():
             if other != directory.parent:
                 shutil.rmtree(other, ignore_errors=True)
         self.resumed_step = step = int(pin.name.rpartition("-")[2])
         source = f"{downloaded / 1e6:.1f} MB of it downloaded" if downloaded else "from this pod's disk"
-        log.info(f"Resuming from the checkpoint of step {step}: {_amount(pin)}, {source}.")
-        self._latest = directory / pin.files[0].path if pin.lone_file else directory
-        return self._latest
+        if not self._views:
+            log.info(f"Resuming from the checkpoint of step {step}: {_amount(wanted)}, {source}.")
 
-    def _is_fresh(self, file: Path) -> bool:
-        return file.stat().st_mtime >= self._began
-
-    def _local_snapshots(self) -> list[Name]:
-        return [name for path in self._snapshots.glob("*") if (name := Name.parse(path.name))]
+    def _folder(self, name: Name, part: int) -> str:
+        return self.series.uri("data", str(name), f"part-{part}")
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -193,6 +168,13 @@ class Keeper:
             log.warning(text)
 
 
-def _amount(listing: Listing) -> str:
-    count = len(listing.files)
-    return f"{count} file{'s' * (count != 1)}, {sum(file.size for file in listing.files) / 1e6:.1f} MB"
+def _lacking(found: Found, paths: list[str]) -> str:
+    how = "which changed after the call" if found.same_disk else "which the ranks that called it do not have"
+    return (
+        f"only some ranks call checkpoints.save, and pod {found.pod} has {name_some(paths)} at that path, {how}. "
+        "Call checkpoints.save on every rank that writes a file"
+    )
+
+
+def _amount(listed: Sequence[File]) -> str:
+    return f"{len(listed)} file{'s' * (len(listed) != 1)}, {sum(file.size for file in listed) / 1e6:.1f} MB"

@@ -1,25 +1,46 @@
 """One API's checkpoints in the blob store, as one round sees them: completing, pinning and deleting.
 
-Pods agree through the store alone. A reader raises a fence and then lists; a deleter lists and then looks for a later
-round's fence. So however long a pod of an old round stalls, it never deletes what a later round has chosen.
+A reader raises a fence and then lists; a deleter lists and then looks for a later round's fence. So however long a pod
+of an old round stalls, it never deletes what a later round has chosen. Only a newer checkpoint makes one needless:
+nothing is deleted because a reader could not use it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import logging
+import secrets
+import tempfile
 import threading
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from ..failure import name_some
 from ..storage import blobs
+from ..storage.errors import Refused, StoreError
+from . import files
 from .attempts import Attempt
-from .format import Damaged, Listing, Name, overlay, root_of
+from .format import MAX_STEP, Damaged, File, Listing, Name, Unusable, root_of
+from .merging import overlay
+from .transfer import Transfer
 
 KEPT = 2
 _LATER_ATTEMPT = "later-attempt"
+_MOST_PROBLEMS_SHOWN = 3
 
 log = logging.getLogger("flytekitplugins.multigpu")
+
+
+@dataclass
+class _Search:
+    """What is learnt on the way from the newest checkpoint back."""
+
+    transfer: Transfer | None
+    problems: list[str] = field(default_factory=list)
+    suspects: set[str] = field(default_factory=set)
 
 
 class Series:
@@ -27,9 +48,12 @@ class Series:
 
     folder = "steps"
 
-    def __init__(self, attempt: Attempt, round: int) -> None:
+    def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path) -> None:
+        """`pod` is this pod's name, and `directory` is for temporary files."""
         self.attempt = attempt
         self.round = round
+        self._pod = pod
+        self._directory = directory
         self._pin: Listing | None = None
         self._pinning = threading.RLock()
         self._announced = False
@@ -37,32 +61,75 @@ class Series:
     def uri(self, *names: str, prefix: str | None = None) -> str:
         return blobs.join(root_of(prefix or self.attempt.prefix), self.folder, *names)
 
-    def pin(self) -> Listing:
-        """What this round resumes from, the same for all who ask. It has no files if there is nothing."""
+    def pin(self, transfer: Transfer | None = None) -> Listing:
+        """What this round resumes from, the same for all who ask. It has no name if there is nothing to use."""
         if self.round == 0 and not self.attempt.previous:
             return Listing()
         with self._pinning:
             if self._pin is None:
                 self._announce()
                 uri = self.uri("pins", f"{self.round}.json")
-                self._pin = Listing.decode(blobs.read(uri) or blobs.create(uri, self._choose().encode()))
+                try:
+                    self._pin = Listing.decode(blobs.read(uri) or blobs.create(uri, self._choose(transfer).encode()))
+                except Damaged as error:
+                    raise Unusable(f"Pod {self._pod} cannot resume from {uri}: {error}. Check the node") from error
             return self._pin
 
-    def add_part(self, name: Name, position: int, pods: int, part: Listing) -> list[Listing] | None:
-        """Call it once the part's files are stored. Returns all the parts if none is missing any more."""
-        if pods == 1:
-            return [part]
+    def usable_pin(self, transfer: Transfer) -> Listing | None:
+        """None only if nothing was ever stored. Raises Unusable."""
+        pin = self.pin(transfer)
+        if pin.failure:
+            raise Unusable(pin.failure)
+        return pin if pin.files or pin.folders else None
+
+    def fetch(
+        self,
+        wanted: Sequence[File],
+        directory: Path,
+        transfer: Transfer,
+        local_copies: Callable[[File], Sequence[Path]] = lambda file: (),
+    ) -> int:
+        """Returns the bytes downloaded. Raises Unusable, and leaves a marker so that the next round tests the file."""
+
+        def fetch(file: File) -> int:
+            try:
+                return files.fetch(file, directory, local_copies(file), transfer.progress_of(file.uri))
+            except Damaged as error:
+                with contextlib.suppress(StoreError):
+                    note = json.dumps({"uri": file.uri, "pod": self._pod, "round": self.round})
+                    blobs.create(self.uri("suspects", _key(file)), note.encode())
+                raise Unusable(
+                    f"Pod {self._pod} cannot read {file.path!r} of the checkpoint: {error}. The stored file is "
+                    "damaged, or this node garbles what it reads. Nothing was deleted. A restart tests the file "
+                    "again, and resumes from the checkpoint before if it is still bad"
+                ) from error
+
+        return sum(files.in_parallel(fetch, wanted))
+
+    def add_part(self, name: Name, number: int, part: Listing) -> None:
+        """Call it once the part's files are stored."""
+        blobs.write(self.uri("data", str(name), "parts", f"{number}.json"), part.encode())
+
+    def parts(self, name: Name, count: int) -> list[Listing] | None:
+        """None while one is missing. Raises Damaged."""
         folder = self.uri("data", str(name), "parts")
-        blobs.write(blobs.join(folder, f"{position}.json"), part.encode())
-        expected = [f"{each}.json" for each in range(pods)]
+        expected = [f"{each}.json" for each in range(count)]
         if not set(expected) <= set(blobs.names(folder)):
             return None
-        stored = [blobs.read(blobs.join(folder, each)) for each in expected]
+        stored = blobs.read_many([blobs.join(folder, each) for each in expected])
         return [Listing.decode(data) for data in stored if data] if all(stored) else None
 
     def complete(self, name: Name, manifest: Listing) -> None:
+        """A manifest to which every rank contributed replaces one that was written before the last of them came."""
         self._announce()
-        blobs.write(self.uri("manifests", f"{name}.json"), manifest.encode())
+        uri, data = self.uri("manifests", f"{name}.json"), manifest.encode()
+        if blobs.create(uri, data) != data and not manifest.by_some_ranks:
+            blobs.write(uri, data)
+
+    def note_doubt(self, reason: str, *, withdraws: bool) -> None:
+        """Says why this round's saves give no checkpoint. `withdraws` extends that to those that seemed whole."""
+        self._announce()
+        blobs.create(self.uri("withdrawn" if withdraws else "unclear", str(self.round)), json.dumps(reason).encode())
 
     def names(self, folder: str = "manifests", prefix: str | None = None) -> list[Name]:
         """Newest first."""
@@ -94,36 +161,96 @@ class Series:
             self.attempt.announce()
             self._announced = True
 
-    def _choose(self) -> Listing:
-        blobs.write(self.uri("fences", str(self.round)), b"")
-        chosen = self._choose_in(self.attempt.prefix, [name for name in self.names() if name.round < self.round])
-        if chosen.files:
-            return chosen
+    def _choose(self, transfer: Transfer | None) -> Listing:
+        search, visited = _Search(transfer), []
+        for prefix, names in self._places():
+            visited.append(prefix)
+            search.suspects.update(blobs.names(self.uri("suspects", prefix=prefix)))
+            if (chosen := self._choose_in(prefix, names, search)).manifests:
+                for problem in search.problems:
+                    log.warning(f"Resuming from an older checkpoint, because {problem}.")
+                return chosen
+        problems = search.problems or [*self._vanished(visited)][:1]
+        return Listing(failure=_nothing_usable(problems)) if problems else Listing()
+
+    def _places(self) -> Iterator[tuple[str, list[Name]]]:
+        blobs.create(self.uri("fences", str(self.round)), b"")
+        yield self.attempt.prefix, [name for name in self.names() if name.round < self.round]
         self.attempt.wait_for_last_saves()
         for prefix in self.attempt.earlier():
-            with contextlib.suppress(OSError):  # A prefix that is read-only is that of an execution that has ended.
-                blobs.write(self.uri("fences", _LATER_ATTEMPT, prefix=prefix), b"")
-            if (chosen := self._choose_in(prefix, self.names(prefix=prefix))).files:
+            with contextlib.suppress(Refused):  # A prefix that is read-only is that of an execution that has ended.
+                blobs.create(self.uri("fences", _LATER_ATTEMPT, prefix=prefix), b"")
+            yield prefix, self.names(prefix=prefix)
+
+    def _choose_in(self, prefix: str, names: list[Name], search: _Search) -> Listing:
+        withdrawn, unclear = self._reasons("withdrawn", prefix), self._reasons("unclear", prefix)
+        chosen, since = Listing(), -1
+        for name, manifest, is_intact in self._examine(prefix, names, search):
+            if is_intact and not (manifest.by_some_ranks and name.round in withdrawn):
+                chosen, since = manifest, name.round
                 break
+        search.problems += [reason for round, reason in {**unclear, **withdrawn}.items() if round > since]
         return chosen
 
-    def _choose_in(self, prefix: str, names: list[Name]) -> Listing:
-        return next(self._intact(prefix, names), Listing())
+    def _reasons(self, folder: str, prefix: str) -> dict[int, str]:
+        rounds = [int(each) for each in blobs.names(self.uri(folder, prefix=prefix)) if each.isdecimal()]
+        rounds = [round for round in rounds if prefix != self.attempt.prefix or round < self.round]
+        notes = blobs.read_many([self.uri(folder, str(round), prefix=prefix) for round in rounds])
+        return {round: _reason_in(note) for round, note in zip(rounds, notes, strict=True)}
 
-    def _intact(self, prefix: str, names: list[Name]) -> Iterator[Listing]:
+    def _examine(self, prefix: str, names: list[Name], search: _Search) -> Iterator[tuple[Name, Listing, bool]]:
+        """Each manifest that can be read, and whether its files are intact."""
         for name in names:
             uri, data = self.uri("manifests", f"{name}.json", prefix=prefix), self.uri("data", str(name), prefix=prefix)
+            manifest = None
             try:
                 if (stored := blobs.read(uri)) is None:
                     continue
-                manifest, sizes = Listing.decode(stored), blobs.sizes(data)
+                manifest, sizes = replace(Listing.decode(stored), manifests=(uri,)), blobs.sizes(data)
                 for file in manifest.files:
                     if sizes.get(file.uri.removeprefix(f"{data}/")) != file.size:
-                        raise Damaged(f"{file.path} is missing or has changed")
+                        raise Damaged(f"{file.path!r} is missing or has changed")
+                    if _key(file) in search.suspects:
+                        self._test(file, search)
             except Damaged as error:
-                log.warning(f"Passing over the checkpoint {uri}: {error}.")
+                search.problems.append(f"pod {self._pod} finds {uri} damaged: {error}")
+                if manifest:
+                    yield name, manifest, False
             else:
-                yield replace(manifest, manifests=(uri,))
+                yield name, manifest, True
+
+    def _test(self, file: File, search: _Search) -> None:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._directory) as directory:
+            files.fetch(file, Path(directory), (), search.transfer.progress_of(file.uri) if search.transfer else None)
+
+    def _vanished(self, prefixes: list[str]) -> Iterator[str]:
+        """An earlier round's pin shows that there was a checkpoint."""
+        for prefix in prefixes:
+            own = f"{self.round}.json" if prefix == self.attempt.prefix else None
+            pins = [name for name in blobs.names(self.uri("pins", prefix=prefix)) if name != own]
+            for stored in blobs.read_many([self.uri("pins", name, prefix=prefix) for name in pins]):
+                with contextlib.suppress(Damaged):
+                    for manifest in Listing.decode(stored or b"").manifests:
+                        yield f"{manifest}, from which an earlier round resumed, has been deleted"
+
+
+def _key(file: File) -> str:
+    return hashlib.sha256(file.uri.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _reason_in(note: bytes | None) -> str:
+    try:
+        return str(json.loads(note or b""))
+    except ValueError:
+        return "the calls of checkpoints.save were unclear"
+
+
+def _nothing_usable(problems: Sequence[str]) -> str:
+    return (
+        f"Checkpoints were saved, and none can be used: {'; '.join(problems[:_MOST_PROBLEMS_SHOWN])}. "
+        "Nothing was deleted. To begin from nothing, start a new execution"
+    )
 
 
 class FlyteSeries(Series):
@@ -131,26 +258,36 @@ class FlyteSeries(Series):
 
     folder = "flyte"
 
-    def __init__(self, attempt: Attempt, round: int) -> None:
-        super().__init__(attempt, round)
+    def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path) -> None:
+        super().__init__(attempt, round, pod, directory)
         self._paths: dict[Name, frozenset[str]] = {}
 
-    def next_name(self, rank: int, after: int) -> Name:
-        """Later than every save that is complete, whatever the pods' clocks say."""
-        return Name(self.round, 1 + max([after, *(name.era for name in self.names())]), rank)
+    def next_name(self, after: int) -> Name:
+        """Later than every save that is complete, whatever the pods' clocks say, and unlike any under way."""
+        return Name(self.round, 1 + max([after, *(name.era for name in self.names())]), secrets.randbelow(MAX_STEP))
 
-    def _choose_in(self, prefix: str, names: list[Name]) -> Listing:
-        intact = list(self._intact(prefix, names))
-        files = overlay(intact)
-        used = set(files)
-        return Listing(files, manifests=tuple(each.manifests[0] for each in intact if used.intersection(each.files)))
+    def _choose_in(self, prefix: str, names: list[Name], search: _Search) -> Listing:
+        examined = list(self._examine(prefix, names, search))
+        intact = [manifest for _, manifest, is_intact in examined if is_intact]
+        chosen = overlay(intact)
+        used, paths = set(chosen), {file.path for file in chosen}
+        sources = tuple(each.manifests[0] for each in intact if used.intersection(each.files) or each.folders)
+        damaged = overlay(manifest for _, manifest, _ in examined)
+        if sources and (lost := [repr(file.path) for file in damaged if file.path not in paths]):
+            failure = _nothing_usable([f"no copy of {name_some(lost)} is intact", *search.problems])
+            return Listing(manifests=sources, failure=failure)
+        return Listing(chosen, manifests=sources, folders=tuple({f: f for each in intact for f in each.folders}))
 
     def _obsolete(self, complete: list[Name]) -> list[Name]:
+        unread = [name for name in complete if name not in self._paths]
+        stored = blobs.read_many([self.uri("manifests", f"{name}.json") for name in unread])
+        for name, data in zip(unread, stored, strict=True):
+            with contextlib.suppress(Damaged):
+                listing = Listing.decode(data or b"")
+                self._paths[name] = frozenset([*(f.path for f in listing.files), *(f.path for f in listing.folders)])
         obsolete = []
         versions: dict[str, int] = {}
         for name in complete:
-            if name not in self._paths and (stored := blobs.read(self.uri("manifests", f"{name}.json"))):
-                self._paths[name] = frozenset(file.path for file in Listing.decode(stored).files)
             paths = self._paths.get(name, frozenset())
             versions.update({path: versions.get(path, 0) + 1 for path in paths})
             if paths and all(versions[path] > KEPT for path in paths):

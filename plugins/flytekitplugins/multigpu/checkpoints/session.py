@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import functools
 import os
+import socket
+import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ..rank.messages import IN_RANK_VARIABLE
+from ..storage.errors import StoreError
 from .attempts import Attempt
-from .format import Name
-from .keeper import Keeper, Unavailable, persistently
-from .series import Series
+from .format import Name, Unusable
+from .keeper import Keeper
+from .messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
+from .transfer import Transfer
 
-_PATIENCE = 60.0
+T = TypeVar("T")
 
 
 class Session(Protocol):
@@ -49,7 +54,16 @@ def current() -> Session:
             "With several ranks, checkpoints need this package's agent. "
             "Give the task ElasticTorch, SafeHorovod or HorovodJob as its task_config"
         )
-    return _plain_task(Attempt(prefix, previous))
+    return _plain_task(Attempt(prefix, previous, _numbered_output_prefix()))
+
+
+def _numbered_output_prefix() -> str | None:
+    """Through it a plain task gets past an attempt that never came here, and so left no link."""
+    from flytekit import current_context
+
+    prefix = str(current_context().output_metadata_prefix or "")
+    is_mapped = os.path.basename(sys.argv[0]) == "pyflyte-map-execute"
+    return prefix if prefix.rstrip("/").rpartition("/")[2].isdecimal() and not is_mapped else None
 
 
 def recoverable(text: str) -> Exception:
@@ -57,6 +71,23 @@ def recoverable(text: str) -> Exception:
 
     error: Exception = FlyteRecoverableException(text)
     return error
+
+
+def carry_out(transfer: Transfer, operation: Callable[[], T]) -> T:
+    """For work in the caller's own process. A failure of the store becomes one that Flyte retries."""
+    try:
+        return transfer.run(operation)
+    except StoreError as error:
+        raise recoverable(f"Cannot transfer the checkpoint to or from the blob store: {error}") from error
+    except Unusable as error:
+        raise recoverable(str(error)) from error
+
+
+def disk_error(cause: object) -> OSError:
+    return OSError(
+        f"Cannot copy the checkpoint on this pod's disk ({cause}). "
+        "If the disk is full, free some room, or choose another with FLYTE_MULTIGPU_SCRATCH_DIR"
+    )
 
 
 class Nowhere:
@@ -73,25 +104,30 @@ class PlainTask:
     """Nobody would finish an upload after this process, so `save` does it before it returns."""
 
     def __init__(self, attempt: Attempt) -> None:
-        self._keeper = Keeper(Series(attempt, round=0), Path(tempfile.mkdtemp(dir=own_directory().name)))
+        directory = tempfile.mkdtemp(dir=own_directory().name)
+        self._keeper = Keeper(KeepCheckpoints(attempt, 0, directory, socket.gethostname()))
         self._last: Name | None = None
 
     def save(self, path: Path, step: int) -> None:
         self._last = Name.following(self._last, 0, step)
-        snapshot = self._keeper.snapshot(self._last, [path])
+        save, keeper = SaveId(*self._last), self._keeper
         try:
-            manifest = persistently(lambda: self._keeper.upload(snapshot), _PATIENCE)
-        except Unavailable as error:
-            raise recoverable(str(error)) from error
+            snapshot = keeper.snapshots.take(TakeSnapshot(save, 0, (Source(str(path), (0,), ""),)))
+        except OSError as error:
+            raise disk_error(error) from error
+        transfer = Transfer(f"upload the checkpoint of step {step}", keeper.series.uri())
+        try:
+            carry_out(transfer, lambda: keeper.upload(snapshot, transfer))
         finally:
-            self._keeper.discard(snapshot)
-        self._keeper.tidy(snapshot, manifest)
+            snapshot.discard()
+        carry_out(transfer, lambda: keeper.tidy(save.name, keeper.complete(SaveIsWhole(save, 1), transfer)))
 
     def latest(self) -> Path | None:
+        transfer = Transfer("fetch the checkpoint", self._keeper.series.uri())
         try:
-            return persistently(self._keeper.latest, _PATIENCE)
-        except Unavailable as error:
-            raise recoverable(str(error)) from error
+            return carry_out(transfer, lambda: self._keeper.latest(0, transfer))
+        except OSError as error:
+            raise disk_error(error) from error
 
 
 _plain_task = functools.cache(PlainTask)

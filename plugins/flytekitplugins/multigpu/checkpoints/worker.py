@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import logging
 import os
+import queue
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from ..child import Channel
-from ..gang.messages import Progressed, Resumed
-from .format import Name
-from .keeper import Keeper, Unavailable, describe, persistently
-from .messages import CheckpointAnswer, FinishUploads, KeepCheckpoints, LatestWanted, SnapshotWanted
-from .series import Series, log
+from ..gang.messages import Progressed
+from ..storage.errors import StoreError
+from ..wire import Message
+from . import messages as c
+from . import volumes
+from .format import Unusable
+from .keeper import Keeper
+from .series import log
+from .transfer import Transfer
 from .uploads import Uploads
+
+_ACTIVITY_INTERVAL = 1.0
+# What a pod reports of its files must fit in a message, and a sample shows as well that a checkpoint lacks them.
+_MOST_FOUND = 50
 
 
 class _Format(logging.Formatter):
@@ -29,40 +39,104 @@ def main(channel: Channel) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     threading.excepthook = _die
-    order = channel.receive(KeepCheckpoints)
+    order = channel.receive(c.KeepCheckpoints)
     if "://" in order.attempt.prefix:
         import flytekit  # noqa: F401  Its import is not safe from several threads at once.
-    keeper = Keeper(Series(order.attempt, order.round), Path(order.directory), order.position, order.pods, order.began)
-    uploads = Uploads(keeper, lambda step: channel.send(Progressed(step)))
-
-    def save(request: SnapshotWanted) -> None:
-        uploads.make_room(order.patience)
-        uploads.add(keeper.snapshot(Name(order.round, request.era, request.step), [*map(Path, request.paths)]))
-
-    def latest() -> Path | None:
-        if path := persistently(keeper.latest, order.patience):
-            channel.send(Resumed(keeper.resumed_step))
-        return path
-
-    def answer(id: int, work: Callable[..., Path | None], *arguments: object) -> None:
-        try:
-            channel.send(CheckpointAnswer(id, "done", str(work(*arguments) or "")))
-        except Unavailable as error:
-            channel.send(CheckpointAnswer(id, "unavailable", str(error)))
-        except ValueError as error:
-            channel.send(CheckpointAnswer(id, "misuse", str(error)))
-        except OSError as error:
-            channel.send(CheckpointAnswer(id, "disk", describe(error)))
-
+    worker = _Worker(order, channel)
     for request in channel:
-        if isinstance(request, SnapshotWanted):
-            answer(request.id, save, request)
-        elif isinstance(request, LatestWanted):
-            answer(request.id, latest)
-        elif isinstance(request, FinishUploads):
-            uploads.drain()
-            break
+        worker.handle(request)
     os._exit(0)
+
+
+class _Worker:
+    """No request holds up the channel: word of a preemption must get past a save that waits for room."""
+
+    def __init__(self, order: c.KeepCheckpoints, channel: Channel) -> None:
+        self._order = order
+        self._send = channel.send
+        self._keeper = Keeper(order)
+        self._uploads = Uploads(self._keeper, lambda step: channel.send(Progressed(step)), self._moved)
+        self._moved_at = 0.0
+        self._saving, self._fetching, self._looking = _in_turn(), _in_turn(), _in_turn()
+
+    def handle(self, request: Message) -> None:
+        match request:
+            case c.TakeSnapshot():
+                self._saving(lambda: self._snapshot(request))
+            case c.LatestWanted():
+                self._fetching(lambda: self._latest(request))
+            case c.SaveBegun(save, call):
+                self._looking(
+                    lambda: self._send(c.VolumeSeen(save, self._order.position, volumes.identify(Path(call.path))))
+                )
+            case c.InspectPath():
+                self._saving(lambda: self._inspect(request))
+            case c.SaveIsWhole():
+                self._uploads.is_whole(request)
+            case c.SaveIsVoid(save):
+                self._saving(lambda: self._uploads.is_void(save.name))
+            case c.SavesAreUnclear():
+                self._uploads.is_unclear(request)
+            case c.Hurry():
+                self._uploads.hurry()
+            case c.FinishUploads():
+                self._saving(self._finish)
+
+    def _snapshot(self, order: c.TakeSnapshot) -> None:
+        def take() -> str:
+            self._uploads.make_room()
+            self._uploads.add(snapshot := self._keeper.snapshots.take(order))
+            return snapshot.fingerprint
+
+        self._send(c.SnapshotTaken(order.save, order.part, *_outcome(take)))
+
+    def _latest(self, request: c.LatestWanted) -> None:
+        transfer = Transfer("fetch the checkpoint", self._keeper.series.uri(), on_activity=self._moved)
+        outcome, text = _outcome(lambda: str(transfer.run(lambda: self._keeper.latest(request.rank, transfer)) or ""))
+        self._send(c.CheckpointAnswer(request.id, outcome, text, self._keeper.resumed_step))
+
+    def _inspect(self, request: c.InspectPath) -> None:
+        try:
+            written = sorted(self._keeper.written_at(Path(request.path)).items())
+        except OSError as error:
+            written = [(f"files that cannot be read ({error})", "")]
+        sample = dict(written[:: 1 + len(written) // _MOST_FOUND]) if not request.same_disk else dict(written)
+        found = c.Found(self._order.pod, request.same_disk, sample)
+        self._send(c.PathInspected(request.save, self._order.position, found))
+
+    def _moved(self) -> None:
+        if (now := time.monotonic()) > self._moved_at + _ACTIVITY_INTERVAL:
+            self._moved_at = now
+            self._send(c.WorkMoved())
+
+    def _finish(self) -> None:
+        self._uploads.drain()
+        os._exit(0)
+
+
+def _outcome(work: Callable[[], str]) -> tuple[c.Outcome, str]:
+    try:
+        return "done", work()
+    except Unusable as error:
+        return "unavailable", str(error)
+    except StoreError as error:
+        return "unavailable", f"Cannot fetch the checkpoint from the blob store: {error}"
+    except ValueError as error:
+        return "misuse", str(error)
+    except OSError as error:
+        return "disk", str(error)
+
+
+def _in_turn() -> Callable[[Callable[[], object]], None]:
+    """Starts a thread, and returns the way to give it work."""
+    works: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            works.get()()
+
+    threading.Thread(target=serve, daemon=True).start()
+    return works.put
 
 
 def _die(failed: threading.ExceptHookArgs) -> None:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import os
 import threading
+import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
-from .. import wire
-from ..checkpoints import session, sigterm
+from .. import supervisor, wire
+from ..checkpoints import session, sigterm, volumes
 from ..checkpoints.messages import (
     ATTEMPT_VARIABLE,
+    SCRATCH_VARIABLE,
     CheckpointAnswer,
     CheckpointPlace,
     LatestWanted,
@@ -24,6 +25,7 @@ from ..checkpoints.messages import (
 from ..child import Channel
 from ..gang.messages import Progressed, Resumed
 from ..sections import slow_section
+from . import collectives
 from .flyte_checkpoint import RankCheckpoint
 from .flytekit_hooks import replace_checkpoint
 from .messages import RankAssignment
@@ -38,9 +40,8 @@ def install(assignment: RankAssignment, channel: Channel) -> None:
     attempt = wire.decode_as(CheckpointPlace, place.encode()).attempt
     agent = _AgentSession(assignment, channel)
     session.serve_this_process(agent)
-    replace_checkpoint(
-        lambda: RankCheckpoint(attempt, assignment, agent.transferring, agent.report_progress, agent.report_resume)
-    )
+    if not supervisor.is_guard():  # The guard restarts nothing in place, and changes nothing but the limits.
+        replace_checkpoint(lambda: RankCheckpoint(attempt, assignment, agent.report_progress, agent.report_resume))
 
 
 class _AgentSession:
@@ -50,22 +51,37 @@ class _AgentSession:
         self._ids = itertools.count()
         self._turn = threading.RLock()
         self._busy = False
+        self._scratch = Path(os.environ[SCRATCH_VARIABLE])
 
     def save(self, path: Path, step: int) -> None:
+        scratch = self._scratch
+        is_private = path.is_relative_to(scratch) or self._assignment.world_size == 1
+        # Another thread's call has no fixed place among the collectives.
+        counts = collectives.begun() if threading.current_thread() is threading.main_thread() else {}
+        stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
         with self._call() as id:
-            self._channel.send(SaveWanted(id, str(path), step))
-            self._answer(id)  # In no section: a rank that never comes is a real hang.
-            with self.transferring("checkpoints.save"):
-                self._answer(id)
+            self._channel.send(
+                SaveWanted(
+                    id,
+                    str(path.relative_to(scratch) if path.is_relative_to(scratch) else path),
+                    step,
+                    counts,
+                    volume="" if is_private else volumes.identify(path),
+                    has_files=any(path.iterdir()) if path.is_dir() else path.exists(),
+                    site=hashlib.sha256(ascii(stack).encode()).hexdigest()[:16],
+                )
+            )
+            # In no section at first: a rank that saves and never comes is a real hang.
+            self._result("checkpoints.save", self._answer(id))
 
     def latest(self) -> Path | None:
-        with self._call() as id, self.transferring("checkpoints.latest"):
-            self._channel.send(LatestWanted(id))
-            path = self._answer(id)
-        return Path(path) if path else None
-
-    def transferring(self, name: str) -> AbstractContextManager[Any]:
-        return slow_section(name, timeout=transfer_limit(self._assignment.limits))
+        with self._call() as id:
+            self._channel.send(LatestWanted(id, self._assignment.rank))
+            answer = self._result("checkpoints.latest", CheckpointAnswer(id, "working"))
+        if not answer.text:
+            return None
+        self._channel.send(Resumed(answer.step))
+        return Path(answer.text)
 
     def report_progress(self) -> None:
         self._channel.send(Progressed())
@@ -84,13 +100,20 @@ class _AgentSession:
             finally:
                 self._busy = False
 
-    def _answer(self, id: int) -> str:
+    def _answer(self, id: int) -> CheckpointAnswer:
         while (answer := self._channel.receive(CheckpointAnswer)).id != id:
             pass  # To a call that an exception cut short.
+        return answer
+
+    def _result(self, name: str, answer: CheckpointAnswer) -> CheckpointAnswer:
+        """Each sign that the work moves begins the section, and so its limit, anew."""
+        while answer.outcome == "working":
+            with slow_section(name, timeout=transfer_limit(self._assignment.limits)):
+                answer = self._answer(answer.id)
         if answer.outcome == "misuse":
             raise ValueError(answer.text)
         if answer.outcome == "disk":
-            raise OSError(f"Cannot take the snapshot ({answer.text}). FLYTE_MULTIGPU_SCRATCH_DIR chooses its disk")
+            raise session.disk_error(answer.text)
         if answer.outcome == "unavailable":
             raise session.recoverable(answer.text)
-        return answer.text
+        return answer

@@ -6,24 +6,29 @@ import contextlib
 import io
 import shutil
 import tempfile
+import threading
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from flytekit.core.checkpointer import SyncCheckpoint
 
 from ..checkpoints import files
 from ..checkpoints.attempts import Attempt
-from ..checkpoints.format import Listing
-from ..checkpoints.keeper import Unavailable, fetch_pin, persistently
-from ..checkpoints.messages import outage_patience
+from ..checkpoints.format import File, Listing, Unusable
+from ..checkpoints.messages import transfer_limit
 from ..checkpoints.series import FlyteSeries
-from ..checkpoints.session import recoverable
+from ..checkpoints.session import carry_out
+from ..checkpoints.transfer import Transfer
+from ..sections import slow_section
 from ..storage import blobs
+from ..storage.errors import StoreError
 from .messages import RankAssignment
 
 T = TypeVar("T")
+
+_RENEWAL_INTERVAL = 10.0
 
 
 class RankCheckpoint(SyncCheckpoint):
@@ -31,21 +36,23 @@ class RankCheckpoint(SyncCheckpoint):
         self,
         attempt: Attempt,
         assignment: RankAssignment,
-        transferring: Callable[[str], AbstractContextManager[Any]],
-        on_saved: Callable[[], None],
+        on_saved: Callable[[], None] = lambda: None,
         on_restored: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(checkpoint_dest=attempt.prefix, checkpoint_src=attempt.previous)
-        self._series = FlyteSeries(attempt, assignment.round)
+        self._series = FlyteSeries(attempt, assignment.round, assignment.pod, Path(assignment.directory))
         self._assignment = assignment
-        self._transferring = transferring
         self._on_saved = on_saved
         self._on_restored = on_restored
         self._saves = 0
         self._restored: Path | None = None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Flyte's own can be handed to another process. The copy has no line to the agent."""
+        return RankCheckpoint, (self._series.attempt, self._assignment)
+
     def prev_exists(self) -> bool:
-        return bool(self._transfer(self._series.pin).files) or self._transfer(self._has_stock_files)
+        return self._transfer("look for", lambda each: bool(self._series.usable_pin(each) or self._stock_files()))
 
     def restore(self, path: Path | str | None = None) -> Path | None:
         if self._restored or not self.prev_exists():
@@ -53,11 +60,7 @@ class RankCheckpoint(SyncCheckpoint):
         directory = Path(path or tempfile.mkdtemp(dir=self._assignment.directory))
         if not directory.is_dir():
             raise ValueError(f"A checkpoint is restored into a directory, and {directory} is not one")
-        if self._series.pin().files:
-            self._transfer(lambda: fetch_pin(self._series.pin(), directory))
-        else:
-            with self._transferring("Flyte's checkpoint"):
-                super().restore(directory)
+        self._transfer("fetch", lambda transfer: self._fetch(directory, transfer))
         self._restored = directory
         self._on_restored()
         return directory
@@ -75,28 +78,72 @@ class RankCheckpoint(SyncCheckpoint):
         else:
             raise ValueError(f"A checkpoint is saved from a path or a binary reader, not from {type(cp).__name__}")
 
+    def _fetch(self, directory: Path, transfer: Transfer) -> None:
+        if pin := self._series.usable_pin(transfer):
+            self._series.fetch(pin.files, directory, transfer)
+            files.make_folders(pin.folders, directory)
+            return
+        for name in self._stock_files():
+            if not {"", ".."} & set(name.split("/")):
+                uri = blobs.join(self._series.attempt.previous or "", name)
+                (directory / name).parent.mkdir(parents=True, exist_ok=True)
+                blobs.download(uri, directory / name, transfer.progress_of(uri))
+
     def _store(self, source: Path) -> None:
-        def upload() -> None:
-            name = self._series.next_name(self._assignment.rank, after=self._saves)
-            self._saves = name.era
-            folder = self._series.uri("data", str(name))
-            stored = files.in_parallel(lambda each: files.upload(each[1], each[0], folder), found)
-            self._series.complete(name, Listing(tuple(stored), str(name)))
+        found, folders = files.find(source)
+        if not (found or folders):
+            return
+        name = self._transfer("name", lambda _: self._series.next_name(after=self._saves))
+        self._saves = name.era
+        stored: dict[str, File] = {}
+
+        def upload(transfer: Transfer) -> None:
+            def send(numbered: tuple[int, str]) -> None:
+                number, path = numbered
+                file, uri = found[path], self._series.uri("data", str(name), files.object_name(number, path))
+                with files.unchanged(file):
+                    digest = files.sha256_of(file, transfer.progress_of(uri))
+                    blobs.upload(file, uri, transfer.progress_of(uri))
+                stored[path] = File(path, uri, file.stat().st_size, digest, mode=files.mode_of(file))
+
+            files.in_parallel(send, [(number, path) for number, path in enumerate(found) if path not in stored])
+            self._series.complete(name, Listing(tuple(map(stored.__getitem__, found)), str(name), folders=(*folders,)))
             self._on_saved()
-            with contextlib.suppress(Exception):  # The next save tries again.
+            with contextlib.suppress(StoreError, Unusable):  # The next save tries again.
                 self._series.prune(keep_pin=True)
 
-        if found := list(files.find(source)):
-            self._transfer(upload)
+        self._transfer("upload", upload)
 
-    def _has_stock_files(self) -> bool:
-        """Whether the attempt before saved without an agent."""
+    def _stock_files(self) -> list[str]:
+        """What the attempt before saved without an agent."""
         previous = self._series.attempt.previous
-        return bool(previous and blobs.sizes(previous))
+        return list(blobs.sizes(previous)) if previous else []
 
-    def _transfer(self, operation: Callable[[], T]) -> T:
-        try:
-            with self._transferring("Flyte's checkpoint"):
-                return persistently(operation, outage_patience(self._assignment.limits))
-        except Unavailable as error:
-            raise recoverable(str(error)) from error
+    def _transfer(self, verb: str, operation: Callable[[Transfer], T]) -> T:
+        section = _RenewedSection(transfer_limit(self._assignment.limits))
+        transfer = Transfer(f"{verb} Flyte's checkpoint", self._series.uri(), on_activity=section.renew)
+        with contextlib.closing(section):
+            return carry_out(transfer, lambda: operation(transfer))
+
+
+class _RenewedSection:
+    """A slow section whose limit begins anew while bytes move."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._open = contextlib.ExitStack()
+        self._due = 0.0
+        self.renew()
+
+    def renew(self) -> None:
+        with self._lock:
+            if time.monotonic() >= self._due:
+                self._due = time.monotonic() + _RENEWAL_INTERVAL
+                with self._open.pop_all():
+                    self._open.enter_context(slow_section("Flyte's checkpoint", timeout=self._limit))
+
+    def close(self) -> None:
+        with self._lock:
+            self._due = float("inf")
+            self._open.close()

@@ -1,158 +1,256 @@
-"""One round's checkpoint calls in one pod: gathers the ranks for each save, and passes the work to the worker."""
+"""One round's checkpoint calls in one pod. It joins the ranks, the worker, and the tally, which is in the first pod."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
-import signal
+import math
+import os
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .. import wire
 from ..checkpoints import messages as c
-from ..checkpoints.attempts import Attempt
-from ..checkpoints.format import Name
+from ..checkpoints.tally import Tally
 from ..failure import name_ranks
-from ..gang.messages import Progressed, RankFinished, Resumed, Start
+from ..gang.messages import Progressed, RankFinished, Relay, RoundFailed, Start
 from ..pod.context import Pod
-from ..pod.logs import ProcessLog, log
+from ..pod.logs import log
 from ..pod.ranks import Rank
-from ..pod.spawner import Worker
-from ..settings.values import format_duration
+from ..rank.collectives import COUNTS_WANTED, CollectivesBegun
+from ..rank.watching.messages import DOORBELL
 from ..wire import Message
+from .checkpoint_worker import CheckpointWorker
 
-_WORKER_ENTRY = "flytekitplugins.multigpu.checkpoints.worker"
 _NOTICE_AFTER = 30.0
-# Ranks may use up `shutdown`. This much more still leaves a pod time to store the verdict.
-_LAST_CHANCE = 2.0
-# File times come from a clock that runs up to a tick behind.
-_CLOCK_TICK = 0.02
-_RULE = "Every rank must call checkpoints.save, with the same step"
+_WAIT_FOR_DECISION = 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
+
+
+@dataclass
+class _Call:
+    id: int
+    step: int
+    at: float
+    """The time of day."""
+    is_working: bool = False
+    is_noticed: bool = False
+
+
+@dataclass
+class _Undecided:
+    counts: dict[str, int]
+    went_on: set[int] = field(default_factory=set)
 
 
 class CheckpointRound:
-    def __init__(self, pod: Pod, attempt: Attempt, directory: Path, start: Start, ranks: list[Rank]) -> None:
+    def __init__(
+        self,
+        pod: Pod,
+        order: c.KeepCheckpoints,
+        start: Start,
+        ranks: list[Rank],
+        scratch: Path,
+    ) -> None:
+        self.number = start.round
         self._pod = pod
+        self._position = start.position
+        self._scratch = scratch
         self._ranks = {rank.number: rank for rank in ranks}
-        patience, began = c.outage_patience(pod.settings.limits), time.time() - _CLOCK_TICK
-        self._order = c.KeepCheckpoints(
-            attempt, start.round, start.position, start.pods, str(directory), began, patience
-        )
-        self._waiting: dict[int, c.SaveWanted] = {}
-        self._notice_at = 0.0
-        self._finished: set[int] = set()
-        self._last: Name | None = None
+        self._worker = CheckpointWorker(pod, order, self._from_worker, self._worker_lost)
+        wait = min(pod.settings.limits.hang, pod.settings.limits.idle) / 2
+        self._tally = Tally(start.round, start.pods, start.world_size, wait) if start.position == 0 else None
+        self._calls: dict[int, _Call] = {}
         self._ids = itertools.count()
-        self._askers: dict[int, dict[int, int]] = {}
-        """For each request to the worker, the ranks that await its answer, with their own ids for it."""
-        self._worker: Worker | None = None
-        self._serving: asyncio.Task[None] | None = None
-        self._unsent: list[Message] = []
+        self._fetches: dict[int, tuple[int, int]] = {}
+        """For each request to the worker, the rank and its own id."""
+        self._snapshots: set[tuple[c.SaveId, int]] = set()
+        self._undecided: dict[c.SaveId, _Undecided] = {}
+        self._held: set[c.SaveId] = set()
+        """The saves of which this pod has a part."""
+        self._last_step: int | None = None
+        self._ended: dict[int, c.Ending] = {}
+        self._is_seated = self._is_hurried = False
+        self._asking: asyncio.Task[None] | None = None
+        self._pause = _FIRST_PAUSE
 
-    def from_rank(self, rank: Rank, message: c.SaveWanted | c.LatestWanted | RankFinished) -> None:
+    def from_rank(self, rank: Rank, message: Message) -> None:
         if rank is not self._ranks.get(rank.number):
             return
-        if isinstance(message, c.LatestWanted):
-            self._send(c.LatestWanted(self._expect({rank.number: message.id})))
+        match message:
+            case c.LatestWanted():
+                self._fetches[id := next(self._ids)] = rank.number, message.id
+                self._worker.send(replace(message, id=id))
+            case c.SaveWanted():
+                self._calls[rank.number] = _Call(message.id, message.step, time.time())
+                self._to_tally(c.SaveCalled(self._position, rank.number, message))
+            case CollectivesBegun(counts):
+                self._compare(rank.number, counts)
+            case RankFinished():
+                self._end([rank.number], "returned")
+            case RoundFailed(_, failure) if self._is_hurried and failure.code in ("RankCrashed", "Preempted"):
+                self._end([rank.number], "returned")  # After SIGTERM, that is how a rank reports its return.
+
+    def relayed(self, relay: Relay) -> None:
+        self._receive(wire.decode(relay.line.encode()))
+
+    def hurry(self) -> None:
+        self._is_hurried = True
+        if self._worker.is_running:
+            self._worker.send(c.Hurry())
+
+    def beat(self) -> None:
+        if self._pod.leave_deadline < math.inf and not self._is_hurried:
+            self.hurry()
+        if self._is_hurried:
+            gone = [n for n, rank in self._ranks.items() if rank.worker and rank.worker.process.status is not None]
+            self._end(gone, "preempted")
+        if self._tally:
+            self._deliver(self._tally.tick(time.monotonic()))
+        overdue = time.time() - min(_NOTICE_AFTER, self._pod.settings.limits.hang / 2)
+        late = [call for call in self._calls.values() if call.at < overdue and not (call.is_working or call.is_noticed)]
+        if late and (missing := self._ranks.keys() - self._calls.keys()):
+            log.warning(f"The save of step {late[0].step} is waiting for {name_ranks(missing)}, which may be writing.")
+        for call in late:
+            call.is_noticed = True
+
+    async def finish(self) -> None:
+        """The ranks are gone. Other pods' may still save, so this goes on answering the tally until `close`."""
+        self._end(list(self._ranks), "preempted" if self._is_hurried else "failed")
+        if self._last_step is None:
+            if not (self._undecided or self._is_hurried):
+                await self._worker.stop()
             return
-        if isinstance(message, RankFinished):
-            self._finished.add(rank.number)
-        else:
-            if not self._waiting:
-                self._notice_at = time.monotonic() + min(_NOTICE_AFTER, self._pod.settings.limits.hang / 2)
-            self._waiting[rank.number] = message
-        self.look_at_waiting_ranks()
+        end = time.monotonic() + _WAIT_FOR_DECISION
+        while (self._held & self._undecided.keys() or self._snapshots) and time.monotonic() < end:
+            await asyncio.sleep(0.01)
+        await self._worker.finish(self._last_step)
 
-    def look_at_waiting_ranks(self) -> None:
-        """The snapshot waits for all the pod's ranks, because until then one may still be writing."""
-        if not self._waiting:
-            return
-        missing = self._ranks.keys() - self._waiting.keys()
-        steps = sorted({request.step for request in self._waiting.values()})
-        if gone := missing & self._finished:
-            self._refuse(f"{name_ranks(gone)} returned from the task without saving step {steps[0]}. {_RULE}")
-        elif not missing and len(steps) > 1:
-            self._refuse(f"The ranks of one pod are saving different steps, from {steps[0]} to {steps[-1]}. {_RULE}")
-        elif not missing:
-            self._begin_save(steps[0])
-        elif time.monotonic() > self._notice_at:
-            self._notice_at = float("inf")
-            log.warning(f"The save of step {steps[0]} is waiting for {name_ranks(missing)}. {_RULE}.")
+    async def close(self) -> None:
+        self._undecided.clear()
+        await self._worker.stop()
 
-    async def finish(self, deadline: float) -> None:
-        if self._serving is None:
-            return
-        self._send(c.FinishUploads())
-        serving = self._serving
-        if self._last:
-            await asyncio.wait([serving], timeout=max(deadline - time.monotonic(), _LAST_CHANCE))
-        if not serving.done():
-            serving.cancel()
-            if self._last:
-                limit = format_duration(self._pod.settings.limits.shutdown)
-                log.warning(
-                    f"Giving up on the upload of step {self._last.step}, which did not end within `shutdown` "
-                    f"({limit}). The last complete checkpoint stands."
-                )
-            await asyncio.wait([serving])
+    def _to_tally(self, message: Message) -> None:
+        self._take_seat()
+        self._deliver([(0, message)])
 
-    def _begin_save(self, step: int) -> None:
-        waiting, self._waiting = self._waiting, {}
-        askers = {number: request.id for number, request in waiting.items()}
-        self._answer(askers, c.CheckpointAnswer(0, "begun"))
-        self._last = Name.following(self._last, self._order.round, step)
-        paths = tuple(waiting[number].path for number in sorted(waiting))
-        self._send(c.SnapshotWanted(self._expect(askers), self._last.era, step, paths))
+    def _take_seat(self) -> None:
+        """Not before some rank saves, so that a job without checkpoints sends nothing."""
+        if not self._is_seated:
+            self._is_seated = True
+            self._deliver([(0, c.PodSeated(self._position, tuple(self._ranks)))])
+            self._deliver([(0, c.RanksEnded((rank,), how)) for rank, how in self._ended.items()])
 
-    def _refuse(self, reason: str) -> None:
-        waiting, self._waiting = self._waiting, {}
-        self._answer({n: request.id for n, request in waiting.items()}, c.CheckpointAnswer(0, "misuse", reason))
+    def _deliver(self, messages: list[tuple[int, Message]]) -> None:
+        """Later, so that no handler runs inside another."""
+        soon = asyncio.get_running_loop().call_soon
+        for position, message in messages:
+            if position == self._position:
+                soon(self._receive, message)
+            else:
+                soon(self._pod.send, Relay(self.number, position, wire.encode(message).decode()))
 
-    def _expect(self, askers: dict[int, int]) -> int:
-        id = next(self._ids)
-        self._askers[id] = askers
-        return id
+    def _receive(self, message: Message) -> None:
+        match message:
+            case c.SaveBegun(save, call):
+                self._take_seat()
+                self._undecided[save] = _Undecided(call.counts)
+                self._pause = _FIRST_PAUSE
+                if self._asking:
+                    self._asking.cancel()
+                self._asking = self._pod.background(self._ask_for_counts())
+                if call.volume:
+                    self._worker.send(message)
+            case c.TakeSnapshot():
+                self._snapshot(message)
+            case c.AnswerRanks(ranks, outcome, text):
+                for rank in self._calls.keys() & ranks:
+                    self._calls[rank].is_working = True
+                    self._answer(rank, c.CheckpointAnswer(self._calls[rank].id, outcome, text))
+                    if outcome != "working":
+                        del self._calls[rank]
+            case c.InspectPath():
+                self._worker.send(replace(message, path=str(self._scratch / message.path)))
+            case c.SaveIsWhole(save) | c.SaveIsVoid(save):
+                self._undecided.pop(save, None)
+                if save in self._held:
+                    self._worker.send(message)
+            case c.SavesAreUnclear():
+                self._last_step = self._last_step or 0
+                self._worker.send(message)
+            case _ if self._tally:
+                self._deliver(self._tally.handle(time.monotonic(), message))
 
-    def _answer(self, askers: dict[int, int], answer: c.CheckpointAnswer) -> None:
-        for number, id in askers.items():
-            if worker := self._ranks[number].worker:
-                worker.link.send(replace(answer, id=id))
+    def _snapshot(self, order: c.TakeSnapshot) -> None:
+        askers = {rank for source in order.sources for rank in source.ranks}
+        absent = [rank.worker.process.pid for n, rank in self._ranks.items() if rank.worker and n not in askers]
+        self._snapshots.add((order.save, order.part))
+        self._held.add(order.save)
+        self._last_step = order.save.step
+        if self._is_hurried:
+            self._worker.send(c.Hurry())
+        self._worker.send(
+            replace(
+                order,
+                sources=tuple(replace(source, path=str(self._scratch / source.path)) for source in order.sources),
+                called_at=max((call.at for rank, call in self._calls.items() if rank in askers), default=0.0),
+                absent_pids=tuple(absent) if order.early else (),
+            )
+        )
 
-    def _send(self, message: Message) -> None:
-        if self._worker:
-            self._worker.link.send(message)
-            return
-        self._unsent.append(message)
-        self._serving = self._serving or self._pod.background(self._serve())
+    async def _ask_for_counts(self) -> None:
+        """Often at first, since a saver may be waiting to hear that its pod's other ranks are not coming."""
+        while True:
+            await asyncio.sleep(self._pause)
+            self._pause = min(1.3 * self._pause, _LONGEST_PAUSE)
+            watched = [each for each in self._undecided.values() if each.counts]
+            behind = {rank for each in watched for rank in self._ranks.keys() - each.went_on - self._ended.keys()}
+            if not behind:
+                return
+            for rank in behind - self._calls.keys():
+                with contextlib.suppress(OSError):
+                    bell = os.open(self._ranks[rank].directory / DOORBELL, os.O_WRONLY | os.O_NONBLOCK)
+                    try:
+                        os.write(bell, COUNTS_WANTED)
+                    finally:
+                        os.close(bell)
 
-    async def _serve(self) -> None:
-        trouble = "died"
-        try:
-            await self._run_worker()
-        except OSError as error:
-            trouble = f"could not start ({error})"
-        self._worker = self._serving = None
-        self._unsent.clear()
-        text = f"The process that keeps the checkpoints of pod {self._pod.identity.name} {trouble}"
-        while self._askers:
-            self._answer(self._askers.popitem()[1], c.CheckpointAnswer(0, "unavailable", text))
+    def _compare(self, rank: int, counts: dict[str, int]) -> None:
+        for save, each in self._undecided.items():
+            if rank not in each.went_on and any(counts.get(group, 0) > count for group, count in each.counts.items()):
+                each.went_on.add(rank)
+                self._to_tally(c.RanksWentOn(save, (rank,)))
 
-    async def _run_worker(self) -> None:
-        worker = await self._pod.spawner.start(_WORKER_ENTRY, "checkpoints", ProcessLog("multigpu"), lasting=True)
-        try:
-            self._worker = worker
-            for message in (self._order, *self._unsent):
-                worker.link.send(message)
-            async for message in worker.link:
-                if isinstance(message, Progressed | Resumed):
-                    self._pod.send(message)
-                elif isinstance(message, c.CheckpointAnswer):
-                    self._answer(self._askers.pop(message.id), message)
-            if await worker.process.wait() != 0:
-                log.warning(
-                    "The process that keeps the checkpoints died, and any upload with it. The next save is safe."
-                )
-            await worker.last_words()
-        finally:
-            worker.process.signal(signal.SIGKILL)
-            worker.link.close()
+    def _end(self, ranks: list[int], how: c.Ending) -> None:
+        new = tuple(rank for rank in ranks if rank not in self._ended)
+        self._ended.update(dict.fromkeys(new, how))
+        if new and self._is_seated:
+            self._to_tally(c.RanksEnded(new, how))
+
+    def _from_worker(self, message: Message) -> None:
+        match message:
+            case Progressed():
+                self._pod.send(message)
+            case c.CheckpointAnswer():
+                rank, id = self._fetches.pop(message.id)
+                self._answer(rank, replace(message, id=id))
+            case c.WorkMoved():
+                working = [(rank, call.id) for rank, call in self._calls.items() if call.is_working]
+                for rank, id in (*working, *self._fetches.values()):
+                    self._answer(rank, c.CheckpointAnswer(id, "working"))
+            case _:
+                if isinstance(message, c.SnapshotTaken):
+                    self._snapshots.discard((message.save, message.part))
+                self._to_tally(message)
+
+    def _worker_lost(self, text: str) -> None:
+        for id in list(self._fetches):
+            self._from_worker(c.CheckpointAnswer(id, "unavailable", text))
+        for save, part in list(self._snapshots):
+            self._from_worker(c.SnapshotTaken(save, part, "unavailable", text))
+
+    def _answer(self, rank: int, answer: c.CheckpointAnswer) -> None:
+        if worker := self._ranks[rank].worker:
+            worker.link.send(answer)

@@ -8,13 +8,14 @@ import contextlib
 import hashlib
 import os
 import shutil
+import time
 from pathlib import Path
 
 from .. import wire
 from ..checkpoints.attempts import Attempt, grace_note, grace_uri, link_uri
-from ..checkpoints.messages import ATTEMPT_VARIABLE, SCRATCH_VARIABLE, CheckpointPlace, LatestWanted, SaveWanted
+from ..checkpoints.messages import ATTEMPT_VARIABLE, SCRATCH_VARIABLE, CheckpointPlace, KeepCheckpoints
 from ..failure import Failed, setup_error
-from ..gang.messages import MPI_LAUNCHER_INDEX, Progressed, RankFinished, Ready, Resumed, Start, Stop
+from ..gang.messages import MPI_LAUNCHER_INDEX, Progressed, Ready, Relay, Resumed, Start, Stop
 from ..pod.context import Pod
 from ..pod.ranks import Rank
 from ..pod.service import Service
@@ -24,6 +25,8 @@ from .checkpoint_round import CheckpointRound
 
 _PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
 _NOTE_LIMIT = 1.0
+# File times come from a clock that runs up to a tick behind.
+_CLOCK_TICK = 0.02
 
 
 class Checkpointing(Service):
@@ -34,9 +37,12 @@ class Checkpointing(Service):
         self._attempt = _attempt_of(pod)
         self._directory = pod.directory
         self._round: CheckpointRound | None = None
+        self._is_running = False
+        self._largest_world = 0
+        self._early: list[Relay] = []
         self._grace_noted: asyncio.Task[None] | None = None
-        if self._attempt and self._attempt.previous:
-            # At once, since the attempt may end before any rank runs. A rank that uses checkpoints writes it again.
+        if self._attempt and self._attempt.previous and pod.identity.index == 0:
+            # At once, since the attempt may end before any rank runs. A rank that uses checkpoints makes sure of it.
             pod.background(self._note(link_uri(self._attempt.prefix), self._attempt.previous))
 
     async def pod_prepared(self, ready: Ready) -> None:
@@ -60,29 +66,57 @@ class Checkpointing(Service):
         return {SCRATCH_VARIABLE: str(self._directory / "scratch"), **place}
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
-        if self._attempt:
-            self._round = CheckpointRound(self.pod, self._attempt, self._directory / "checkpoints", start, ranks)
+        if self._attempt is None:
+            return
+        if self._round:
+            self.pod.background(self._round.close())
+        self._largest_world = max(self._largest_world, start.world_size)
+        order = KeepCheckpoints(
+            self._attempt,
+            start.round,
+            str(self._directory / "checkpoints"),
+            self.pod.identity.name,
+            start.position,
+            start.pods,
+            tuple(start.seat.ranks),
+            start.world_size,
+            self._largest_world,
+            began=time.time() - _CLOCK_TICK,
+        )
+        self._round = CheckpointRound(self.pod, order, start, ranks, self._directory / "scratch")
+        self._is_running = True
+        early, self._early = self._early, []
+        for relay in early:
+            self.from_coordinator(relay)
 
     def from_rank(self, rank: Rank, message: wire.Message) -> None:
         if isinstance(message, Progressed | Resumed):
             self.pod.send(message)
-        elif self._round and isinstance(message, SaveWanted | LatestWanted | RankFinished):
+        elif self._round:
             self._round.from_rank(rank, message)
 
     def from_coordinator(self, message: wire.Message) -> None:
-        if isinstance(message, Stop) and message.manner == "preempted" and self._attempt and self._round:
+        if isinstance(message, Relay):
+            if self._round is None or message.round > self._round.number:
+                self._early.append(message)  # The order to start came just ahead of it, and has yet to take effect.
+            elif message.round == self._round.number:
+                self._round.relayed(message)
+        elif isinstance(message, Stop) and message.manner == "preempted" and self._attempt and self._round:
+            self._round.hurry()
+            if not self._is_running:
+                return
             note = grace_note(self.pod.settings.limits.shutdown + VERDICT_TIME)
             uri = grace_uri(self._attempt.prefix, self.pod.identity.index)
             self._grace_noted = self.pod.background(self._note(uri, note))
 
     def beat(self) -> None:
         if self._round:
-            self._round.look_at_waiting_ranks()
+            self._round.beat()
 
     async def round_ended(self, deadline: float) -> None:
-        round, self._round = self._round, None
-        if round:
-            await round.finish(deadline)
+        if self._round:
+            await self._round.finish()
+        self._is_running = False
         noted, self._grace_noted = self._grace_noted, None
         if noted and self._attempt:
             await asyncio.wait([noted], timeout=_NOTE_LIMIT)

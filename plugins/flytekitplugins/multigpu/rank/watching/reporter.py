@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ...child import Channel
 from ...gang.hangs.reports import Wait, settle_time
+from .. import collectives
 from . import answers, pace, stacks, threads
 from .messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
 from .progress import Progress, Source
@@ -52,7 +53,19 @@ class Reporter(threading.Thread):
                 with self._looking:
                     status = self._look(with_stacks=rang)
                 self._channel.send(status)
-                rang = bool(bell.poll(1000 * pace.jittered(self._interval)) and os.read(self._doorbell, 4096))
+                rang = self._pause(bell)
+
+    def _pause(self, bell: select.poll) -> bool:
+        """Until the next look. True if stacks are wanted."""
+        end = time.monotonic() + pace.jittered(self._interval)
+        while (left := end - time.monotonic()) > 0 and bell.poll(1000 * left):
+            wanted = os.read(self._doorbell, 4096)
+            if collectives.COUNTS_WANTED in wanted:
+                with self._looking:
+                    self._channel.send(collectives.CollectivesBegun(collectives.begun()))
+            if wanted.strip(collectives.COUNTS_WANTED):
+                return True
+        return False
 
     def _look(self, *, with_stacks: bool) -> RankStatus:
         progress, now = self._progress, time.monotonic()
