@@ -72,12 +72,12 @@ def test_an_outage_in_every_phase(jobs, faulty_store, crashes, seed):
 
     def wait_until_training():
         nonlocal starts
-        job.wait_for_log("training from", count=(starts := starts + 2))
+        job.wait_for_log("] training from", count=(starts := starts + 2))
 
-    jobs.cluster.write("s3://dev-cluster/data", b"data")
+    jobs.cluster.write("s3://dev-cluster/input", b"data")
     config = ElasticTorch(nnodes=2, max_restarts=9, timeouts=Timeouts(node_lost=NODE_LOST, hang=8))
     job = jobs.start(
-        train, config, {"data": FlyteFile("s3://dev-cluster/data")}, plans={"*": [PodPlan(hold=True), PodPlan()]}
+        train, config, {"data": FlyteFile("s3://dev-cluster/input")}, plans={"*": [PodPlan(hold=True), PodPlan()]}
     )
     pods = [job.pod(f"worker-{index}") for index in range(2)]
 
@@ -108,10 +108,10 @@ def test_an_outage_in_every_phase(jobs, faulty_store, crashes, seed):
 @needs_root
 @pytest.mark.slow
 def test_a_cut_off_spare_that_can_read_the_store_but_not_write_it_decides_nothing(jobs, faulty_store):
-    jobs.cluster.write("s3://dev-cluster/data", b"data")
+    jobs.cluster.write("s3://dev-cluster/input", b"data")
     config = ElasticTorch(nnodes=1, spares=1, timeouts=Timeouts(node_lost=4))
-    job = jobs.start(train, config, {"data": FlyteFile("s3://dev-cluster/data")})
-    job.wait_for_log("training from")
+    job = jobs.start(train, config, {"data": FlyteFile("s3://dev-cluster/input")})
+    job.wait_for_log("] training from")
     job.pod("worker-1").wait_for_log("Health checks")
     fault = faulty_store.add("error", method="PUT")
     job.pod("worker-1").disconnect(job.pod("worker-0"))

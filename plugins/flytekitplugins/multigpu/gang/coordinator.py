@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..failure import Failure, name_some
+from ..leftovers.rules import Review
 from ..settings.platform import Settings
 from ..settings.values import format_duration
 from ..wire import Message
@@ -34,6 +35,7 @@ class Coordinator:
         self.roster = Roster(settings.job)
         self.roster.add(lead, now)
         self._vetting = Vetting(settings, self.roster)
+        self._leftovers = Review()
         self._budget = RestartBudget(settings.max_restarts)
         self._forming: Forming | None = Forming(settings, self.roster, now)
         self._next_notice = now + _FIRST_WAITING_NOTICE
@@ -123,6 +125,7 @@ class Coordinator:
             self._actions += self._round.watch.handle(now, index, message)
         if self._verdict is None:
             self._actions += self._vetting.handle(now, index, message)
+            self._actions += self._leftovers.handle(index, message)
         # Heartbeats are most of the traffic, and decide nothing.
         return self._drain() if isinstance(message, m.Heartbeat) else self._advance(now)
 
@@ -260,11 +263,14 @@ class Coordinator:
 
     def _advance_round(self, now: float, round: Round) -> None:
         if round.manner is None:
-            self._actions += round.advance_outputs(now)
-            if round.succeeded:
+            if round.may_convert or len(round.returned) < round.world_size or self._leftovers_allow(is_final=False):
+                self._actions += round.advance_outputs(now)
+            if round.succeeded and self._leftovers_allow(is_final=True):
                 self._conclude(now, None, round.outputs)
             elif round.watch and round.watch.failure:
                 round.fail_by_hang(round.watch.failure, now)
+            elif round.failure is None and (objection := self._leftovers.objection(now)):
+                round.fail(objection, now)
             if round.cause_is_known(now, self._settings.limits.shutdown):
                 self._stop_round(now, "failed")
         if round.manner is None or round.stopping:
@@ -274,8 +280,8 @@ class Coordinator:
         if self._verdict or failure is None:
             return
         survivors = [self.roster.members[index] for index in round.seats if index in self.roster.members]
-        failure = self._vetting.explain(failure, survivors)
-        self._actions.append(Diagnosed(failure))
+        failure, orders = self._leftovers.round_failed(now, self._vetting.explain(failure, survivors))
+        self._actions += [*orders, Diagnosed(failure)]
         collectives = round.watch.collectives if round.watch else 0
         if final := self._budget.spend(round.number, failure, checkpointed=round.checkpointed, collectives=collectives):
             self._conclude(now, final)
@@ -285,6 +291,11 @@ class Coordinator:
         self._forming = Forming(self._settings, self.roster, now, after=failure)
         self._next_notice = now + _FIRST_WAITING_NOTICE
         self._actions += self._vetting.round_failed(now, failure, survivors)
+
+    def _leftovers_allow(self, *, is_final: bool) -> bool:
+        cleared, requests = self._leftovers.clear(self.roster.members, is_final=is_final)
+        self._actions += requests
+        return cleared
 
     def _advance_forming(self, now: float, forming: Forming) -> None:
         chosen = forming.choose(now)
@@ -308,6 +319,7 @@ class Coordinator:
 
     def _start_ranks(self, now: float, round: Round, rendezvous: m.Rendezvous) -> None:
         seats = tuple(round.seats.values())
+        self._leftovers.round_started(now, round.number)
         round.watch = HangWatch(self._settings, round.number, seats, now, self._total_at)
         for position, seat in enumerate(seats):
             own = m.Rendezvous(rendezvous.shared, {str(r): rendezvous.by_rank.get(str(r), {}) for r in seat.ranks})

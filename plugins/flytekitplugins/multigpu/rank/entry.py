@@ -12,7 +12,9 @@ from ..checkpoints import horovod
 from ..child import Channel
 from ..failure import Failure
 from ..gang.messages import RankAwaits, RankFinished, RoundFailed
+from ..leftovers import rank as leftovers
 from ..outputs.returned import ReturnValue
+from ..redaction.rank_variables import report_credentials
 from . import checkpointing, errors, frames, local_exception, surroundings, threads
 from .flytekit_hooks import Execution, FlytekitRun
 from .messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
@@ -24,12 +26,14 @@ def main(channel: Channel) -> None:
     assignment = channel.receive(RankAssignment)
     os.environ[IN_RANK_VARIABLE] = str(assignment.rank)
     surroundings.install(assignment, channel)
+    report_credentials(channel.send)
     faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
     sigterm = SigtermRecord()
     checkpointing.install(assignment, channel)
     horovod.install(assignment, channel)
     on_return = watching.install(assignment, channel)
     value = ReturnValue(assignment, channel)
+    note_failure = leftovers.install(assignment)
     execution = FlytekitRun(assignment, value, on_return).run()
     if execution.finished and not sigterm.received:
         threads.wait(assignment, channel)
@@ -42,6 +46,7 @@ def main(channel: Channel) -> None:
     else:
         # Sent before the exit handlers run: they can hang, and they close sockets that bystanders then complain of.
         failure = _failure(assignment, execution)
+        note_failure(execution.error, failure.restartable)
         local_exception.leave(assignment, execution.error, failure)
         if errors.is_bystanders(execution.error):
             _print_briefly(failure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..leftovers.service import Leftovers
 from ..outputs.service import Collecting
 from ..pod.service import Service
 from .checking import Checking
@@ -9,4 +10,4 @@ from .checkpointing import Checkpointing
 from .reporting import Reporting
 from .watching import Watching
 
-SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing, Collecting, Reporting)
+SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing, Collecting, Leftovers, Reporting)
