@@ -37,17 +37,18 @@ def test_lightning(jobs):
                 super().__init__()
                 torch.manual_seed(0)
                 self.layer, self.disturbed = torch.nn.Linear(4, 1), disturbed
+                torch.manual_seed(own_rank())
 
             def on_train_start(self):
                 if self.disturbed:
                     note_start(self.global_step)
 
-            def training_step(self, _):
+            def training_step(self, batch):
                 if self.disturbed:
                     disturb(run, self.global_step)
-                # Lightning does not restore a loader's place within an epoch, so the step decides the batch.
-                seeded = torch.Generator().manual_seed(2 * self.global_step + self.global_rank)
-                return (self.layer(torch.randn(8, 4, generator=seeded)) - 1).square().mean()
+                loss = (self.layer(torch.randn(8, 4) + batch / 8) - 1).square().mean()
+                self.log("score", [1.0, 3.0, 2.0][self.current_epoch], on_step=False, on_epoch=True, sync_dist=True)
+                return loss
 
             def on_train_epoch_end(self):
                 self.layer.weight.data.mul_(0.9)
@@ -57,12 +58,14 @@ def test_lightning(jobs):
 
         def weights(disturbed, callbacks, resume):
             model = Model(disturbed)
-            options = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+            best = lightning.pytorch.callbacks.ModelCheckpoint(monitor="score")
+            options = {"enable_progress_bar": False, "enable_model_summary": False}
             trainer = lightning.Trainer(
-                num_nodes=2, devices=1, strategy="ddp", max_epochs=3, logger=False, callbacks=callbacks, **options
+                num_nodes=2, devices=1, strategy="ddp", max_epochs=3, callbacks=[best, *callbacks], **options
             )
-            trainer.fit(model, torch.utils.data.DataLoader(range(8)), ckpt_path=resume)
-            return [trainer.global_step, model.layer.weight.tolist()]
+            trainer.fit(model, torch.utils.data.DataLoader(range(8), shuffle=True), ckpt_path=resume)
+            kept = own_rank() or torch.load(best.best_model_path)["state_dict"]["layer.weight"].tolist()
+            return [trainer.global_step, model.layer.weight.tolist(), kept]
 
         resumed = weights(True, [checkpoints.LightningCallback(every_n_steps=6)], checkpoints.latest())
         return json.dumps([resumed, weights(False, [], None)])

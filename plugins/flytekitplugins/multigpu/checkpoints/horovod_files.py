@@ -44,7 +44,8 @@ class CommitFiles:
                 timeout = None if timeout is None else 0
             else:
                 self._is_writing = True
-                threading.Thread(target=self._write_waiting, name="multigpu-commits", daemon=True).start()
+                # No daemon: a thread that is inside torch while the interpreter shuts down aborts the process.
+                threading.Thread(target=self._write_waiting, name="multigpu-commits", daemon=False).start()
             self._changed.wait_for(lambda: not self._is_writing, timeout)
 
     def store(self, commit: Commit, writer: Writer) -> None:

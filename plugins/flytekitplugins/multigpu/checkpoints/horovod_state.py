@@ -14,7 +14,7 @@ def take(state: Any, attributes: Collection[str]) -> dict[str, Any]:
     """Right after `state.save()`, which has set `attributes`. Later training does not change the result."""
     import cloudpickle
 
-    own = {name: value for name, value in vars(state).items() if name in attributes or "saved" in name}
+    own = {name: value for name, value in vars(state).items() if name in attributes or name.startswith("_saved")}
     values = own.pop(_HOROVODS_SAVED_VALUES, {})
     if not own and not type(state).save.__module__.startswith("horovod."):
         raise TypeError(f"{type(state).__name__}.save() sets no attribute, so what it saves cannot be found")
@@ -22,7 +22,8 @@ def take(state: Any, attributes: Collection[str]) -> dict[str, Any]:
     stateful = {name: value.state_dict() for name, value in values.items() if _is_stateful(value)}
     plain = {name: value for name, value in values.items() if name not in stateful}
     # Horovod's handlers make a deep copy at each commit, which can be written at leisure. Nothing else is copied.
-    copies, custom = {}, {}
+    copies: dict[str, Any] = {}
+    custom: dict[str, Any] = {}
     for name, handler in getattr(state, "_handlers", {}).items():
         saved = {key: value for key, value in vars(handler).items() if key != "value"}
         (copies if type(handler).__module__.startswith("horovod.") else custom)[name] = saved
