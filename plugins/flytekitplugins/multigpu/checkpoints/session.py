@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ..rank.messages import IN_RANK_VARIABLE
+from ..settings.values import variable
 from ..storage.errors import StoreError
 from .attempts import Attempt
 from .format import Name, Unusable
@@ -136,6 +137,6 @@ _plain_task = functools.cache(PlainTask)
 @functools.cache
 def own_directory() -> tempfile.TemporaryDirectory[str]:
     """Removed when the process exits."""
-    if parent := os.environ.get("FLYTE_MULTIGPU_SCRATCH_DIR", "").strip():
+    if parent := variable(os.environ, "FLYTE_MULTIGPU_SCRATCH_DIR"):
         os.makedirs(parent, exist_ok=True)
     return tempfile.TemporaryDirectory(prefix="flyte-multigpu-", dir=parent or None, ignore_cleanup_errors=True)

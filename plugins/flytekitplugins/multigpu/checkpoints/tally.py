@@ -90,20 +90,18 @@ class Tally:
         self._doubts: set[tuple[bool, bool]] = set()
         self._out: list[tuple[int, Message]] = []
 
-    def handle(self, now: float, message: Message) -> list[tuple[int, Message]]:
-        """Returns messages, each with the position of its pod."""
+    def handle(self, now: float, message: Message) -> None:
+        """Only takes note, so that a large job's many messages can share one `advance`."""
         save = self._saves.get(getattr(message, "save", None))  # type: ignore[arg-type]
-        touched = [save] if save else []
         match message:
             case c.PodSeated(position, ranks):
                 self._ranks_of[position] = ranks
                 self._pod_of.update(dict.fromkeys(ranks, position))
             case c.SaveCalled():
                 self._called(now, message)
-                touched = self._unsettled()
             case c.RanksEnded(ranks, how):
-                self._ended = {**dict.fromkeys(ranks, how), **self._ended}
-                touched = self._unsettled()
+                for rank in ranks:
+                    self._ended.setdefault(rank, how)
             case c.VolumeSeen(_, position, volume) if save:
                 save.volumes.setdefault(position, volume)
             case c.RanksWentOn(_, ranks) if save:
@@ -113,25 +111,21 @@ class Tally:
                 self._taken(save, message)
             case c.PathInspected(_, position, found) if save and save.inspections is not None:
                 save.inspections[position] = found
-        return self._advance(now, touched)
 
-    def tick(self, now: float) -> list[tuple[int, Message]]:
+    def advance(self, now: float) -> list[tuple[int, Message]]:
+        """Returns messages, each with the position of its pod. Call it after messages, and as time passes."""
         for save in self._unsettled():
-            self._doubt_silence(now, save, self._wait_in(save))
-        return self._advance(now, self._unsettled())
+            for pods in self._by_volume(save):
+                self._copy_when_ready(now, save, pods)
+            if save.state == "open" and not save.waiting:
+                self._decide(now, save)
+            if save.state == "open":
+                self._doubt_silence(now, save, self._wait_in(save))
+        out, self._out = self._out, []
+        return out
 
     def _unsettled(self) -> list[_Save]:
         return [save for save in self._saves.values() if save.state == "open"]
-
-    def _advance(self, now: float, saves: list[_Save]) -> list[tuple[int, Message]]:
-        for save in saves:
-            for position in list(save.waiting):
-                if position in save.waiting:
-                    self._copy_when_ready(now, save, position)
-            if save.state == "open" and not save.waiting:
-                self._decide(now, save)
-        out, self._out = self._out, []
-        return out
 
     # Which save a call belongs to.
 
@@ -146,6 +140,9 @@ class Tally:
             before.went_on.add(rank)
         save = self._match(called, follows_a_collective) or self._open(now, call, follows_a_collective)
         self._last_counts[rank], self._last_save[rank] = call.counts, save
+        for other in self._unsettled():
+            if other is not save and is_further(call.counts, other.first.counts):
+                other.went_on.add(rank)
         if save.state == "void":
             self._out.append((position, c.AnswerRanks((rank,), "done")))
             return
@@ -209,7 +206,8 @@ class Tally:
     def _refuse_different_steps(self, position: int) -> None:
         saves = [save for save in self._unsettled() if position in save.waiting]
         ranks = tuple(rank for save in saves for rank in save.waiting[position])
-        if len(saves) > 1 and len(ranks) == len(self._ranks_of[position]):
+        is_stuck = all(save.went_on.isdisjoint(ranks) for save in saves)
+        if len(saves) > 1 and len(ranks) == len(self._ranks_of[position]) and is_stuck:
             steps = sorted(save.steps[position] for save in saves)
             reason = f"The ranks of one pod are saving different steps, from {steps[0]} to {steps[-1]}. {RULE}"
             self._out.append((position, c.AnswerRanks(ranks, "misuse", reason)))
@@ -219,16 +217,22 @@ class Tally:
 
     # When its files are copied.
 
-    def _copy_when_ready(self, now: float, save: _Save, position: int) -> None:
+    def _copy_when_ready(self, now: float, save: _Save, pods: list[int]) -> None:
         """The copy waits for every rank that sees the files, because until it comes it may still be writing."""
-        pods = self._sharing(save, position)
-        absent = []
+        absent, early = [], False
+        lowest = self._ranks_of[min(save.waiting.keys() & pods)][0]
         for pod in pods:
             for rank in self._ranks_of.get(pod, (-1,)):
-                if rank not in save.calls and not (self._is_past(save, rank) and rank not in self._miscounting):
-                    if self._is_awaited(now, save, position, rank, is_sure=pod in save.volumes):
+                if rank in save.calls:
+                    continue
+                # The lowest rank commonly writes, for however long, while the others are already here.
+                is_expected = rank in self._last_save or rank in (0, lowest)
+                if not self._is_past(save, rank) or rank in self._miscounting:
+                    if self._is_awaited(now, save, rank, for_good=is_expected and pod in save.volumes):
                         return
                     absent.append(rank)
+                early = early or is_expected
+        early = early or bool(absent)
         self._not_awaited.update(rank for rank in absent if rank not in self._last_save)
         orders, ranks, seen = [], [], set()
         for pod in sorted(set(pods) & save.waiting.keys()):
@@ -241,35 +245,30 @@ class Tally:
                 if source.identity not in seen and any(save.calls[rank].has_files for rank in source.ranks):
                     seen.add(source.identity)
                     save.contributors.add(source.ranks[0])
-            orders.append((pod, c.TakeSnapshot(save.id, save.parts, tuple(sources), early=bool(absent))))
+            orders.append((pod, c.TakeSnapshot(save.id, save.parts, tuple(sources), early=early)))
             save.parts += 1
             self._out.append((pod, c.AnswerRanks(tuple(rank for s in sources for rank in s.ranks), "working")))
-            if absent:
+            if early:
                 save.early_pods.add(pod)
         self._contributors |= save.contributors
         save.copied_at = min(save.copied_at, now)
         save.copying.append(_Copying(ranks, {order.part for _, order in orders}, orders[1:]))
         self._out.append(orders[0])
 
-    def _sharing(self, save: _Save, position: int) -> list[int]:
-        """The pod, and those that see its files or have not yet said."""
-        volume = save.volumes[position]
-        if not volume:
-            return [position]
-        return [
-            pod
-            for pod in range(self._pods)
-            if save.volumes.get(pod, volume if save.first.volume else "") == volume
-            and (pod in save.steps or pod not in self._own_paths)
-        ]
+    def _by_volume(self, save: _Save) -> list[list[int]]:
+        """The pods of each volume on which a rank waits. A pod that has not yet said may be on the first caller's."""
+        groups: dict[str | int, list[int]] = {save.volumes[pod] or pod: [] for pod in save.waiting}
+        for pod in range(self._pods if groups else 0):
+            volume = save.volumes.get(pod, save.first.volume) or pod
+            if volume in groups and (pod in save.steps or pod not in self._own_paths):
+                groups[volume].append(pod)
+        return list(groups.values())
 
-    def _is_awaited(self, now: float, save: _Save, position: int, rank: int, *, is_sure: bool) -> bool:
+    def _is_awaited(self, now: float, save: _Save, rank: int, *, for_good: bool) -> bool:
         last = self._last_save.get(rank)
         if rank in self._ended or (last and rank in last.waiting.get(self._pod_of[rank], ())):
             return False
-        # The lowest rank commonly writes, for however long, while the others are already here.
-        is_expected = last is not None or rank in (0, self._ranks_of[position][0])
-        if is_expected and is_sure and rank not in save.went_on:
+        if for_good and rank not in save.went_on:
             return True
         return rank not in self._not_awaited and now < save.began + self._wait_in(save)
 
@@ -393,6 +392,10 @@ class Tally:
 
     def _to_all(self, message: Message) -> None:
         self._out += [(position, message) for position in range(self._pods)]
+
+
+def is_further(counts: dict[str, int], than: dict[str, int]) -> bool:
+    return any(counts.get(group, 0) > count for group, count in than.items())
 
 
 def _uneven(save: _Save) -> str:

@@ -23,8 +23,8 @@ from .transfer import Transfer
 from .uploads import Uploads
 
 _ACTIVITY_INTERVAL = 1.0
-# What a pod reports of its files must fit in a message, and a sample shows as well that a checkpoint lacks them.
-_MOST_FOUND = 50
+# What a pod reports of its files must fit in a message. Beyond this it is a sample.
+_MOST_FOUND = 2000
 
 
 class _Format(logging.Formatter):
@@ -100,7 +100,7 @@ class _Worker:
             written = sorted(self._keeper.written_at(Path(request.path)).items())
         except OSError as error:
             written = [(f"files that cannot be read ({error})", "")]
-        sample = dict(written[:: 1 + len(written) // _MOST_FOUND]) if not request.same_disk else dict(written)
+        sample = dict(written[:: 1 + len(written) // _MOST_FOUND])
         found = c.Found(self._order.pod, request.same_disk, sample)
         self._send(c.PathInspected(request.save, self._order.position, found))
 

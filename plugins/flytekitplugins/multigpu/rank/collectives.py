@@ -20,6 +20,23 @@ class CollectivesBegun(Message):
     counts: dict[str, int]
 
 
+class Meetings:
+    """Some operations leave a group's ranks with different counts. All ranks meet in them, so they count from there."""
+
+    def __init__(self) -> None:
+        self._passed: dict[str, tuple[int, int | None]] = {}
+
+    def enter(self, group: str) -> None:
+        self._passed[group] = self._passed.get(group, (0, 0))[0] + 1, None
+
+    def leave(self, group: str, count: int) -> None:
+        self._passed[group] = self._passed[group][0], count
+
+    def corrected(self, counts: dict[str, int]) -> dict[str, int]:
+        passed = {group: self._passed.get(group, (0, 0)) for group in counts}
+        return {g: (number << 40) + (0 if base is None else counts[g] - base) for g, (number, base) in passed.items()}
+
+
 def begun() -> dict[str, int]:
     counts: dict[str, int] = {}
     for counter in counters:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .. import wire
 from ..checkpoints import messages as c
-from ..checkpoints.tally import Tally
+from ..checkpoints.tally import Tally, is_further
 from ..failure import name_ranks
 from ..gang.messages import Progressed, RankFinished, Relay, RoundFailed, Start
 from ..pod.context import Pod
@@ -72,7 +72,8 @@ class CheckpointRound:
         """The saves of which this pod has a part."""
         self._last_step: int | None = None
         self._ended: dict[int, c.Ending] = {}
-        self._is_seated = self._is_hurried = False
+        self._is_seated = self._is_hurried = self._is_advancing = False
+        self._look_time = 0.0
         self._asking: asyncio.Task[None] | None = None
         self._pause = _FIRST_PAUSE
 
@@ -108,7 +109,7 @@ class CheckpointRound:
             gone = [n for n, rank in self._ranks.items() if rank.worker and rank.worker.process.status is not None]
             self._end(gone, "preempted")
         if self._tally:
-            self._deliver(self._tally.tick(time.monotonic()))
+            self._advance_soon(self._tally)
         overdue = time.time() - min(_NOTICE_AFTER, self._pod.settings.limits.hang / 2)
         late = [call for call in self._calls.values() if call.at < overdue and not (call.is_working or call.is_noticed)]
         if late and (missing := self._ranks.keys() - self._calls.keys()):
@@ -181,7 +182,20 @@ class CheckpointRound:
                 self._last_step = self._last_step or 0
                 self._worker.send(message)
             case _ if self._tally:
-                self._deliver(self._tally.handle(time.monotonic(), message))
+                self._tally.handle(time.monotonic(), message)
+                self._advance_soon(self._tally)
+
+    def _advance_soon(self, tally: Tally) -> None:
+        """A look at every rank for each rank's message would be quadratic, so looks get a fifth of the time at most."""
+
+        def advance() -> None:
+            began = time.monotonic()
+            self._deliver(tally.advance(began))
+            self._is_advancing, self._look_time = False, time.monotonic() - began
+
+        if not self._is_advancing:
+            self._is_advancing = True
+            asyncio.get_running_loop().call_later(min(4 * self._look_time, _LONGEST_PAUSE), advance)
 
     def _snapshot(self, order: c.TakeSnapshot) -> None:
         askers = {rank for source in order.sources for rank in source.ranks}
@@ -219,7 +233,7 @@ class CheckpointRound:
 
     def _compare(self, rank: int, counts: dict[str, int]) -> None:
         for save, each in self._undecided.items():
-            if rank not in each.went_on and any(counts.get(group, 0) > count for group, count in each.counts.items()):
+            if rank not in each.went_on and is_further(counts, each.counts):
                 each.went_on.add(rank)
                 self._to_tally(c.RanksWentOn(save, (rank,)))
 

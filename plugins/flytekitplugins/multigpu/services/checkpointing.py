@@ -20,6 +20,7 @@ from ..pod.context import Pod
 from ..pod.ranks import Rank
 from ..pod.service import Service
 from ..settings.job import VERDICT_TIME
+from ..settings.values import variable
 from ..storage.errors import StoreError
 from .checkpoint_round import CheckpointRound
 
@@ -46,7 +47,7 @@ class Checkpointing(Service):
             pod.background(self._note(link_uri(self._attempt.prefix), self._attempt.previous))
 
     async def pod_prepared(self, ready: Ready) -> None:
-        parent = os.environ.get(_PLACE_VARIABLE, "").strip()
+        parent = variable(os.environ, _PLACE_VARIABLE)
         if not parent or self.pod.identity.index == MPI_LAUNCHER_INDEX:
             return
         # Other pods may share the volume. A container that starts again finds what it left, and clears it.
