@@ -88,6 +88,8 @@ def test_an_outage_in_every_phase(jobs, faulty_store, crashes, seed):
     job.wait_for_log("checkpoint of step 1 is complete")
     if crashes:
         wait_until_training()
+    tell("save 2")  # Or the next crash would be a repeat with no progress.
+    job.wait_for_log("checkpoint of step 2 is complete")
 
     outage(lambda: (tell("crash"), job.wait_for_log("Restarting", count=1 + crashes)), pods[1].kill)  # In a restart.
     wait_until_training()
@@ -100,7 +102,7 @@ def test_an_outage_in_every_phase(jobs, faulty_store, crashes, seed):
     outcome = job.outcome()
     assert outcome.succeeded, outcome.error.message
     stored = jobs.cluster.list(outcome.outputs.literals["o0"].scalar.blob.uri)
-    assert [jobs.cluster.read(uri) for uri in stored] == [b"1", b"1"]
+    assert [jobs.cluster.read(uri) for uri in stored] == [b"2", b"2"]
     assert (len(outcome.attempts), job.files()) == (1, {"outputs.pb"})
     assert crashes or job.logs().count("Restarting") == 1
 

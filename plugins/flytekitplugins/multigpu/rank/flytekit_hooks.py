@@ -26,9 +26,10 @@ from ..failure import Failure
 from ..gang.messages import HeldOutputs, ReturnedFiles
 from ..outputs.returned import ReturnValue
 from ..storage import blobs
-from . import inputs, transfers
+from . import inputs
 from .errors import is_bystanders
 from .messages import RankAssignment
+from .transfers import Transfers
 
 _RESULT_FILES = ("outputs.pb", "futures.pb")
 
@@ -49,6 +50,7 @@ class FlytekitRun:
         """`on_return` is called when the task's function has ended, before its outputs are stored."""
         self._assignment = assignment
         self._value = value
+        self._transfers = Transfers(assignment.limits)
         self._on_return = on_return
         self._inputs = inputs.install(assignment)
         self._execution = Execution()
@@ -59,7 +61,7 @@ class FlytekitRun:
     def run(self) -> Execution:
         self._hook_dispatch()
         self._hook_results()
-        transfers.install(self._on_upload)
+        self._transfers.hook_flytekit(self._on_upload)
         self._hook_tracebacks()
         logging.getLogger("flytekit").addFilter(self._is_worth_logging)
         name, *arguments = sys.argv = list(self._assignment.command)
@@ -129,14 +131,16 @@ class FlytekitRun:
 
         def convert_inputs(*arguments: Any) -> Any:
             del task._literal_map_to_python_input
-            return transfers.insist("read the task's inputs", uri, lambda: to_values(*arguments))
+            return self._transfers.insist("read the task's inputs", uri, lambda: to_values(*arguments))
 
         async def convert_outputs(*arguments: Any) -> Any:
             self._is_converting = True
             try:
                 if self._value.is_lazy:
                     return await to_literals(*arguments)
-                return await transfers.insist_async("store the task's outputs", uri, lambda: to_literals(*arguments))
+                return await self._transfers.insist_async(
+                    "store the task's outputs", uri, lambda: to_literals(*arguments)
+                )
             finally:
                 self._is_converting = False
 
@@ -211,7 +215,7 @@ class FlytekitRun:
                 blobs.write(address, content.SerializeToString())
             return self._value.record_uploads()
 
-        self._execution.files = transfers.insist("store the task's outputs", uri, store)
+        self._execution.files = self._transfers.insist("store the task's outputs", uri, store)
         self._execution.outputs = HeldOutputs(uri, name)
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from flytekit.core.data_persistence import FileAccessProvider
 
 from ..sections import slow_section
+from ..settings.timeouts import Limits
 from ..storage import blobs
 from ..storage.errors import StoreError, outage_behind
 from ..storage.outage import OUTAGE_TIMEOUT, Outage, ride_out, ride_out_async
@@ -20,44 +21,46 @@ T = TypeVar("T")
 _STORES = ("s3://", "gs://", "abfs://", "abfss://")
 
 
-def install(on_upload: Callable[[str, str], None]) -> None:
-    """`on_upload` gets the local path and the address, before each try of an upload."""
-    get, put = FileAccessProvider.get, FileAccessProvider._put
+class Transfers:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
 
-    async def get_through_outage(access: FileAccessProvider, from_path: str, *args: Any, **kwargs: Any) -> Any:
-        return await insist_async("download a file", str(from_path), lambda: get(access, from_path, *args, **kwargs))
+    def hook_flytekit(self, on_upload: Callable[[str, str], None]) -> None:
+        """`on_upload` gets the local path and the address, before each try of an upload."""
+        get, put = FileAccessProvider.get, FileAccessProvider._put
 
-    async def put_through_outage(
-        access: FileAccessProvider, from_path: str, to_path: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        def try_once() -> Any:
-            if local := blobs.local_path(str(from_path)):
-                on_upload(str(local), str(to_path))
-            return put(access, from_path, to_path, *args, **kwargs)
+        async def download(access: FileAccessProvider, from_path: str, *args: Any, **kwargs: Any) -> Any:
+            return await self.insist_async(
+                "download a file", str(from_path), lambda: get(access, from_path, *args, **kwargs)
+            )
 
-        return await insist_async("upload a file", str(to_path), try_once)
+        async def upload(access: FileAccessProvider, from_path: str, to_path: str, *args: Any, **kwargs: Any) -> Any:
+            def try_once() -> Any:
+                if local := blobs.local_path(str(from_path)):
+                    on_upload(str(local), str(to_path))
+                return put(access, from_path, to_path, *args, **kwargs)
 
-    FileAccessProvider.get, FileAccessProvider._put = get_through_outage, put_through_outage
+            return await self.insist_async("upload a file", str(to_path), try_once)
 
+        FileAccessProvider.get, FileAccessProvider._put = download, upload
 
-def insist(purpose: str, uri: str, operation: Callable[[], T]) -> T:
-    """For an operation that raises StoreError, or any exception that an outage may be behind."""
+    def insist(self, purpose: str, uri: str, operation: Callable[[], T]) -> T:
+        """For an operation that raises StoreError, or any exception that an outage may be behind."""
 
-    def try_once() -> T:
-        with _outages_as_such():
-            return operation()
+        def try_once() -> T:
+            with _outages_as_such():
+                return operation()
 
-    return ride_out(try_once, Outage(purpose), uri, _waiting)
+        return ride_out(try_once, Outage(purpose, limits=self._limits), uri, _waiting)
 
+    async def insist_async(self, purpose: str, uri: str, operation: Callable[[], Awaitable[T]]) -> T:
+        async def try_once() -> T:
+            with _outages_as_such():
+                return await operation()
 
-async def insist_async(purpose: str, uri: str, operation: Callable[[], Awaitable[T]]) -> T:
-    async def try_once() -> T:
-        with _outages_as_such():
+        if not uri.startswith(_STORES):
             return await operation()
-
-    if not uri.startswith(_STORES):
-        return await operation()
-    return await ride_out_async(try_once, Outage(purpose), uri, _waiting)
+        return await ride_out_async(try_once, Outage(purpose, limits=self._limits), uri, _waiting)
 
 
 def _waiting() -> AbstractContextManager[Any]:

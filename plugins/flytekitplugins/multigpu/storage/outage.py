@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from ..settings.timeouts import Limits
 from ..settings.values import format_duration
 from . import blobs
 from .errors import Refused, StoreError, Unavailable
@@ -43,8 +44,15 @@ def pauses(first: float = 0.25, longest: float = _LONGEST_PAUSE) -> Iterator[flo
 class Outage:
     """One piece of work's wait for the store: how long it has lasted, and what the log has been told."""
 
-    def __init__(self, purpose: str, timeout: float = OUTAGE_TIMEOUT, refusal_timeout: float = REFUSAL_TIMEOUT) -> None:
-        """`purpose` completes "Waiting for the blob store, to …"."""
+    def __init__(
+        self,
+        purpose: str,
+        timeout: float = OUTAGE_TIMEOUT,
+        refusal_timeout: float = REFUSAL_TIMEOUT,
+        limits: Limits | None = None,
+    ) -> None:
+        """`purpose` completes "Waiting for the blob store, to …". Silence is noticed well within a rank's `limits`."""
+        self.answer_timeout = min(ANSWER_TIMEOUT, limits.hang / 4, limits.idle / 4) if limits else ANSWER_TIMEOUT
         self._purpose = purpose
         self._timeout = timeout
         self._refusal_timeout = refusal_timeout
@@ -148,12 +156,12 @@ def _watching_for_silence(
             return answered.set()
 
     def watch() -> None:
-        while not ended.wait(ANSWER_TIMEOUT):
+        while not ended.wait(outage.answer_timeout):
             threading.Thread(target=ask, args=[answered := threading.Event()], daemon=True).start()
-            if not answered.wait(ANSWER_TIMEOUT):
+            if not answered.wait(outage.answer_timeout):
                 with waiting():
                     while not (ended.is_set() or answered.is_set()):
-                        outage.announce(f"it has not answered within {format_duration(ANSWER_TIMEOUT)}")
+                        outage.announce(f"it has not answered within {format_duration(outage.answer_timeout)}")
                         ended.wait(0.2)
 
     threading.Thread(target=watch, name="multigpu-store-watch", daemon=True).start()
