@@ -91,7 +91,9 @@ def test_an_outage_in_every_phase(jobs, faulty_store, crashes, seed):
     tell("save 2")  # Or the next crash would be a repeat with no progress.
     job.wait_for_log("checkpoint of step 2 is complete")
 
-    outage(lambda: (tell("crash"), job.wait_for_log("Restarting", count=1 + crashes)), pods[1].kill)  # In a restart.
+    # In a restart, which would not begin before the last upload had ended.
+    restart = lambda: (tell("crash"), job.wait_for_log("Restarting", count=1 + crashes))  # noqa: E731
+    outage(restart, pods[1].kill, key="^(?!.*/steps/)")
     wait_until_training()
 
     outage(lambda: tell("end"), pods[1].kill, key="^(?!.*verdict)")  # Under the outputs.

@@ -203,6 +203,10 @@ class Coordinator:
             round.checkpointed = True
         elif isinstance(message, m.Finishing) and member.index in round.stopping:
             round.stop_deadline = max(round.stop_deadline, now + KILL_PATIENCE)
+            if round.failure and now >= round.first_failed_at + _FIRST_WAITING_NOTICE and not round.delay_explained:
+                round.delay_explained = True
+                ending = f"Round {round.number} ended with {round.failure.code}: {round.failure.summary}"
+                self._actions.append(Log(f"{ending} The job waits while {member.label} is {message.work}."))
         if getattr(message, "round", None) != round.number:
             return
         if isinstance(message, m.Opened) and member.index == round.opener and not (round.watch or round.manner):

@@ -44,6 +44,7 @@ class Round:
     """Set once the pods have been told to stop."""
     stopping: set[int] = field(default_factory=set)
     stop_deadline: float = math.inf
+    delay_explained: bool = False
 
     def __post_init__(self) -> None:
         self.world_size = sum(seat.slots for seat in self.seats.values())
