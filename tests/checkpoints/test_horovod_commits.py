@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from flytekitplugins.multigpu import SafeHorovod, checkpoints
+from flytekitplugins.multigpu.checkpoints import horovod_state
 from flytekitplugins.multigpu.checkpoints.horovod_files import Commit, CommitFiles
 from toolkit import count_run, shared
 
@@ -78,3 +79,25 @@ def test_a_commit_that_waits_for_the_disk_gives_way_to_a_newer_one(tmp_path):
     files.write(Commit(1, 0, 3), lambda file: 1 / 0, None)
     assert written[:2] == [0, 2] and isinstance(written[2], ZeroDivisionError)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"2"]
+
+
+def test_a_state_of_the_users_own_is_restored_as_it_was_at_the_commit(tmp_path):
+    class State:
+        def __init__(self):
+            self.epoch, self.losses = 0, []
+
+        def save(self):
+            self.kept_epoch, self.kept_losses = self.epoch, self.losses
+
+        def restore(self):
+            self.epoch, self.losses = self.kept_epoch, self.kept_losses
+
+    old, new = State(), State()
+    old.epoch, old.losses = 3, [0.5]
+    old.save()
+    saved = horovod_state.take(old, horovod_state.set_by_save(old))
+    old.losses.append(0.25)
+    with (tmp_path / "commit").open("wb") as file:
+        horovod_state.dump(saved, file)
+    horovod_state.restore(new, tmp_path / "commit")
+    assert (new.epoch, new.losses) == (3, [0.5])

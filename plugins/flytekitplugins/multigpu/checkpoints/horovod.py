@@ -66,9 +66,10 @@ class _Commits:
                 if id(state) in self._running:
                     return run_fn(function, reset)(state, *args, **kwargs)
                 call = next(self._calls)
+                attributes = horovod_state.set_by_save(state)
                 if self._assignment.round:
-                    self._resume(call, state)
-                self._running[id(state)] = call, set()
+                    self._resume(call, state, attributes)
+                self._running[id(state)] = call, attributes
                 try:
                     return run_fn(function, reset)(state, *args, **kwargs)
                 finally:
@@ -113,7 +114,7 @@ class _Commits:
             text = f"Cannot keep a state.commit() on this pod's disk, so a restart may begin before it: {error!r}"
             self._channel.send(WatchNotice(text[:1000], warning=True))
 
-    def _resume(self, call: int, state: Any) -> None:
+    def _resume(self, call: int, state: Any, attributes: set[str]) -> None:
         import horovod.torch as hvd
 
         held: list[Commit | None] = hvd.allgather_object(self._files.newest(call), name="multigpu.commits")
@@ -123,7 +124,7 @@ class _Commits:
         with slow_section("resuming from state.commit()", timeout=self._assignment.limits.startup):
             if any(commit != newest for commit in held):
                 self._spread(newest, held.index(newest), lacks=held[hvd.rank()] != newest)
-            horovod_state.restore(state, self._files.path(newest))
+            attributes.update(horovod_state.restore(state, self._files.path(newest)))
             hvd.barrier()  # The next commit removes the file.
         state.on_reset()
         self._has_just_resumed = True

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
 import pickle
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO
 
 _HOROVODS_SAVED_VALUES = "_saved_state"
+
+
+def set_by_save(state: Any) -> set[str]:
+    """The attributes that its `save` methods assign to. What they assign may be the same object as before."""
+    methods = filter(inspect.isfunction, (vars(kind).get("save") for kind in type(state).__mro__))
+    return {step.argval for method in methods for step in dis.get_instructions(method) if step.opname == "STORE_ATTR"}
 
 
 def take(state: Any, attributes: Collection[str]) -> dict[str, Any]:
@@ -43,7 +51,8 @@ def dump(saved: dict[str, Any], file: BinaryIO) -> None:
     torch.save(saved, file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
-def restore(state: Any, path: Path) -> None:
+def restore(state: Any, path: Path) -> set[str]:
+    """Returns the attributes that it has set."""
     import torch
 
     saved = torch.load(path, map_location="cpu", weights_only=False)
@@ -58,6 +67,7 @@ def restore(state: Any, path: Path) -> None:
         vars(state._handlers[name]).update(values)
     state.restore()
     state.save()  # An optimizer takes over the tensors that it loads, and would train the saved copy too.
+    return set(own)
 
 
 def _is_stateful(value: object) -> bool:
