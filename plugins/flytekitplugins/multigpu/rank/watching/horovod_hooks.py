@@ -38,6 +38,7 @@ class HorovodHooks:
         self._submitted: dict[int, int] = {}
         self._pending: dict[int, tuple[str, tuple[Any, ...], int, int]] = {}
         self._awaited: dict[int, int] = {}
+        self._meetings = collectives.Meetings()
         self._moves = 0
         self._last_error: BaseException | None = None
 
@@ -101,7 +102,7 @@ class HorovodHooks:
                 setattr(library, name, self._recording(found[1] or found[2], function))
         library.horovod_torch_wait_and_clear, library.horovod_torch_reset = watched_wait, watched_reset
         self._progress.sources.append(self)
-        collectives.counters.append(lambda: {_label(each): count for each, count in self._submitted.copy().items()})
+        collectives.counters.append(self._begun_by_set)
 
     def _recording(self, operation: str, submit: Callable[..., int]) -> Callable[..., int]:
         place = -3 if operation.endswith("reducescatter") else -1
@@ -110,11 +111,21 @@ class HorovodHooks:
             handle = submit(*args)
             process_set = args[place] if operation != "join" and type(args[place]) is int else 0
             number = self._submitted[process_set] = self._submitted.get(process_set, 0) + 1
+            if operation == "join":  # Ranks with more data have submitted more by then.
+                for label, count in self._counts().items():
+                    self._meetings.enter(label)
+                    self._meetings.leave(label, count)
             self._pending[handle] = (operation, args, process_set, number)
             self._moves += 1
             return handle
 
         return record
+
+    def _counts(self) -> dict[str, int]:
+        return {_label(process_set): count for process_set, count in self._submitted.copy().items()}
+
+    def _begun_by_set(self) -> dict[str, int]:
+        return self._meetings.corrected(self._counts())
 
     def moves(self) -> int:
         return self._moves

@@ -51,6 +51,7 @@ class TorchHooks:
         self._allowances: dict[str, float] = {}
         self._transfers: Counter[str] = Counter()
         self._peers: weakref.WeakKeyDictionary[Any, tuple[str, Any, int | None]] = weakref.WeakKeyDictionary()
+        self._meetings = collectives.Meetings()
         self._begun = self._settled = 0
         self._statuses: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._gloo_waits: list[Wait] | None = None
@@ -59,6 +60,7 @@ class TorchHooks:
         self._hook_joining()
         self._progress.sources.append(self)
         collectives.counters.append(self._begun_by_group)
+        self._progress.optional("count monitored barriers", self._hook_monitored_barrier)()
         self._progress.optional("set torch's time limits", self._hook_limits)()
         self._progress.optional("watch torch's sends and receives", self._hook_transfers)()
 
@@ -236,7 +238,21 @@ class TorchHooks:
 
     def _begun_by_group(self) -> dict[str, int]:
         """Sends and receives make a group's counts differ between its ranks."""
-        return {name: self._sequence_number(group) for group, name in self._groups() if not self._transfers[name]}
+        counts = {name: self._sequence_number(group) for group, name in self._groups() if not self._transfers[name]}
+        return self._meetings.corrected(counts)
+
+    def _hook_monitored_barrier(self) -> None:
+        """Its rank 0 counts a send and a receive for every other rank."""
+        original = self._native.ProcessGroup.monitored_barrier
+
+        def monitored_barrier(group: Any, *args: Any, **kwargs: Any) -> Any:
+            self._meetings.enter(name := self._c10d._world.pg_names.get(group, ""))
+            try:
+                return original(group, *args, **kwargs)
+            finally:
+                self._meetings.leave(name, self._sequence_number(group))
+
+        self._native.ProcessGroup.monitored_barrier = monitored_barrier
 
     def _is_recorded_on_nccl(self, group: Any) -> bool:
         """Not for a group that has Gloo too, whose one collective may have been Gloo's."""
