@@ -158,6 +158,7 @@ def fit(disk, monkeypatch):
     ],
     ids=["defaults", "async", "max_steps", "stream", "stateful", "workers", "persistent", "reloaded"],
 )
+@pytest.mark.exhaustive(except_for=["defaults", "async", "max_steps", "stream", "stateful"])
 def test_lightning(fit, disk, options):
     undisturbed = fit(**{**options, "every": None})
     assert fit(**options) == undisturbed and len(disk.saved) >= 4
@@ -239,6 +240,7 @@ BY_EPOCH["lr_scheduler_kwargs"] = {"patience": 0, "mode": "max"}
     ],
     ids=["defaults", "save_only_model", "load_best", "early_stopping", "plateau"],
 )
+@pytest.mark.exhaustive(except_for=["defaults", "save_only_model", "load_best", "plateau"])
 def test_trainer(train, disk, options):
     undisturbed = train(stored=False, **options)
     assert train(**options) == undisturbed and len(disk.saved) >= 3
@@ -270,5 +272,6 @@ def test_trainer_refuses_a_checkpoint_without_an_optimizer_and_gives_sigterm_bac
         signal.raise_signal(signal.SIGTERM)
 
 
-def test_a_trial_of_a_search_is_never_stored(train, disk):
+def test_a_trial_of_a_search_is_never_stored(train, disk, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.hp_params", dict)  # No search backend is a dependency.
     assert train(trial={"learning_rate": 0.1})[0] == 10 and disk.saved == []

@@ -181,6 +181,7 @@ def is_seen_at_work(directory, code):
             service.server_close()
 
 
+@pytest.mark.slow
 def test_only_answers_that_the_rank_waits_for_are_work(tmp_path):
     programs = {**AT_WORK, **HUNG}
     with ThreadPoolExecutor(7) as pool:
@@ -188,6 +189,7 @@ def test_only_answers_that_the_rank_waits_for_are_work(tmp_path):
         assert dict(zip(programs, seen, strict=True)) == {name: name in AT_WORK for name in programs}
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_a_service_and_a_logger_hides_no_hang(jobs):
     def score(port: int):
         import socket
