@@ -5,7 +5,7 @@ import pytest
 
 from storage import emulators
 
-# `make test-stores` names all five. One that is named and cannot start fails its tests.
+# `make test-stores` names them all. One that is named and cannot start fails its tests.
 STORES = os.environ.get("CONTRACT_STORES", "folder moto").split()
 
 

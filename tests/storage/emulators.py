@@ -6,15 +6,15 @@ import json
 import os
 import secrets
 import shutil
+import ssl
 import subprocess
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 from devcluster.node.network import free_port
 from devcluster.storage import BlobStore, S3Endpoint, S3Server
 from devcluster.waiting import wait_until
-
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
@@ -37,19 +37,20 @@ def serving(command, directory, is_ready, **variables):
         server.wait()
 
 
-def answers(request):
-    with _DIRECT.open(request, timeout=5) as response:
+def answers(request, certificate=None):
+    trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=certificate))
+    with urllib.request.build_opener(urllib.request.ProxyHandler({}), trust).open(request, timeout=5) as response:
         return response.status == 200
 
 
 @contextlib.contextmanager
-def minio_endpoint(tools, directory):
+def minio_endpoint(tools, directory, certificate=None):
     address = f"127.0.0.1:{free_port()}"
-    endpoint = S3Endpoint(f"http://{address}", secret_access_key=secrets.token_hex(16))
+    endpoint = S3Endpoint(f"{'https' if certificate else 'http'}://{address}", secret_access_key=secrets.token_hex(16))
     with serving(
         [tools / "minio", "server", "--address", address, "data"],
         directory,
-        lambda: answers(f"{endpoint.url}/minio/health/cluster"),
+        lambda: answers(f"{endpoint.url}/minio/health/cluster", certificate),
         MINIO_ROOT_USER=endpoint.access_key_id,
         MINIO_ROOT_PASSWORD=endpoint.secret_access_key,
         MINIO_UPDATE="off",
@@ -73,6 +74,20 @@ def moto(directory):
 def minio(directory):
     with minio_endpoint(Path(os.environ["PLATFORM_TOOLS"]), directory) as endpoint:
         yield BlobStore(endpoint).base, endpoint.environment()
+
+
+@contextlib.contextmanager
+def minio_tls(directory):
+    """Over TLS, as to Amazon, botocore sends a body in another way."""
+    (keys := directory / ".minio/certs").mkdir(parents=True)
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "private.key"]
+    command += ["-out", "public.crt", "-subj", "/CN=tests", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=keys, check=True, capture_output=True)
+    trust = {"AWS_CA_BUNDLE": str(keys / "public.crt")}
+    with minio_endpoint(Path(os.environ["PLATFORM_TOOLS"]), directory, keys / "public.crt") as endpoint:
+        with mock.patch.dict(os.environ, trust):
+            base = BlobStore(endpoint).base
+        yield base, {**endpoint.environment(), **trust}
 
 
 @contextlib.contextmanager

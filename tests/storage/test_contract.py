@@ -2,6 +2,7 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import random
 import threading
@@ -144,7 +145,7 @@ def test_files_arrive_whole_and_every_byte_is_reported_once(prefix, large, tmp_p
     assert sum(sent) == sum(received) == size
 
 
-def test_what_the_progress_callback_raises_ends_a_transfer(prefix, kind, large, tmp_path):
+def test_what_the_progress_callback_raises_ends_a_transfer(prefix, large, tmp_path):
     def stop(_):
         raise overtaken
 
@@ -153,7 +154,7 @@ def test_what_the_progress_callback_raises_ends_a_transfer(prefix, kind, large, 
         blobs.upload(large, f"{prefix}/file", stop)
     assert caught.value is overtaken
     assert blobs.sizes(prefix) == {}
-    if kind in ("moto", "minio"):
+    if prefix.startswith("s3://"):
         name, key = bucket.split(f"{prefix}/file")
         assert not new_filesystem(prefix).call_s3("list_multipart_uploads", Bucket=name, Prefix=key).get("Uploads")
     blobs.upload(large, f"{prefix}/file")
@@ -209,3 +210,11 @@ def test_a_missing_bucket_is_no_empty_listing(prefix, kind):
 def test_a_probe_finds_every_right_and_leaves_nothing(prefix):
     assert json.loads(blobs.probe(prefix)) == {}
     assert blobs.names(prefix) == []
+
+
+def test_a_forked_child_makes_its_own_connection(prefix):
+    blobs.write(f"{prefix}/parent", b"")
+    child = multiprocessing.get_context("fork").Process(target=blobs.write, args=(f"{prefix}/child", b""), daemon=True)
+    child.start()
+    child.join(60)
+    assert (child.exitcode, blobs.names(prefix)) == (0, ["child", "parent"])
