@@ -47,8 +47,3 @@ def judge_probe(context: Context, prefix: str, probed: str | StoreError, *, hold
         f"grant its service account {grants}. On Azure, the role is Storage Blob Data Contributor.",
         only_warn=context.tolerant or not (holds_outputs and "read" in lacking),
     )
-
-
-def judge(context: Context, error: str | None) -> Finding:
-    # Until services/checking.py calls judge_probe.
-    return judge_probe(context, context.blob_prefix, "{}" if error is None else StoreError(error))
