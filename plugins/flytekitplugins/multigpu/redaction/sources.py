@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 
 _MOST_FILES = 256
 _MAX_FILE_BYTES = 1024 * 1024  # Kubernetes' own limit for a secret.
+_USUAL_DIRECTORIES = ("/etc/secrets", "/etc/flyte/secrets")
 _CONFIG_VARIABLES = ("_FLYTECTL_CONFIG_PYFLYTE_OVERRIDE", "FLYTECTL_CONFIG")
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -34,7 +35,7 @@ def secret_values(environ: Mapping[str, str]) -> set[str]:
     """Flyte's secrets, and what plainly is a credential."""
     settings = list(_flytekit_settings(environ))
     prefixes = ("_FSEC_", *(value for name, value in settings if name == "env_prefix"))
-    directories = {"/etc/secrets", *(value for name, value in settings if name == "default_dir")}
+    directories = {*_USUAL_DIRECTORIES, *(value for name, value in settings if name == "default_dir")}
     values = {_read(path) for root in directories for path in itertools.islice(_files(root), _MOST_FILES)}
     for name, value in environ.items():
         values |= {value} if name.startswith(prefixes) else credentials_in(name, value)
