@@ -53,8 +53,12 @@ def fingerprint(path: str, size: int) -> int:
 
 
 def is_database(path: str) -> bool:
-    """One that changes in place, and so does not keep its old bytes as they were."""
     return read(path, 0, 16).startswith(_DATABASES)
+
+
+def changes_inside(path: str) -> bool:
+    """Whether adding to it changes its old bytes too."""
+    return read(path, 0, 16).startswith((*_DATABASES, b"PK\3\4"))
 
 
 class Likeness(NamedTuple):

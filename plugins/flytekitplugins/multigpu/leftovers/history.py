@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import os
 import stat
 import sys
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import content, kernel
 from .notes import Note
-from .places import Kind, Places
+from .places import Kind, Places, with_parents
 
 # These keep a start and a restart quick beside a large tree. A search takes about 5 microseconds for an entry.
 _MOST_AT_FIRST = 3000
@@ -41,21 +44,23 @@ class Leftover:
 
 
 class History:
-    def __init__(self, places: Places, *, local: bool, began: float) -> None:
-        """`began` is a time on the file system's clock, before any rank ran."""
+    def __init__(self, places: Places, private: Path, *, local: bool) -> None:
+        """Made before any rank runs. `private` is a folder in which to read the file system's clock."""
         self.places = places
         self.local = local
-        self._began = began
+        with tempfile.TemporaryFile(dir=private) as clock:
+            self._began = os.fstat(clock.fileno()).st_mtime
         self._first: dict[str, os.stat_result] = {}
         self._first_names: dict[str, frozenset[str]] = {}
         """Of the folders that were listed whole before the first round."""
-        self.created: dict[str, float] = {}
+        self._created: dict[str, float] = {}
         self._first_sizes: dict[str, int] = {}
         self._first_added: dict[str, float] = {}
         self._overwritten: set[str] = set()
         self._read_back: dict[str, float] = {}
+        self._record_start()
 
-    def record_start(self) -> None:
+    def _record_start(self) -> None:
         order = {"own": 0, "shared": 1, "common": 2}
         roots = sorted((order[kind], root) for root, kind in self.places.kinds.items() if kind in order)
         queue = collections.deque(root for _, root in roots)
@@ -76,8 +81,8 @@ class History:
     def take(self, notes: Iterable[Note]) -> None:
         for act, path, at, size in notes:
             if act in ("creates", "meets") and not self._was_there(path):
-                self.created.setdefault(path, at)
-            elif act in ("extends", "replaces", "creates") and path not in self.created:
+                self._created.setdefault(path, at)
+            elif act in ("extends", "replaces", "creates") and path not in self._created:
                 self._first_sizes.setdefault(path, size)
                 self._first_added.setdefault(path, at)
                 if act != "extends":
@@ -109,7 +114,7 @@ class History:
                         add(path, status, None, is_noted=folder.is_noted)
 
         scratches = [root for root, kind in self.places.kinds.items() if kind == "scratch"]
-        for path in sorted({*self.created, *scratches}):
+        for path in sorted({*self._created, *scratches}):
             root, kind = self.places.place_of(path)
             is_placed = kind != "common" or os.path.dirname(path) in found or os.path.dirname(path) == root
             if is_placed and (status := status_of(path)) and not self._is_older(path, status):
@@ -130,6 +135,11 @@ class History:
                 is_same = first is not None and (status.st_mtime_ns, status.st_size) == (first.st_mtime_ns, size)
                 if not is_same and (status.st_size != size or status.st_mtime > self._began):
                     add(path, status, size, is_noted=path in self._first_sizes)
+        if not self.local and any(not (each.is_noted or each.is_folder) for each in found.values()):
+            # No rank is at work, so what is open belongs to something that the image's entrypoint started.
+            for path in kernel.open_files() & found.keys():
+                if not found[path].is_noted:
+                    del found[path]
         return found
 
     def may_move(self, leftover: Leftover, *, is_mixed: bool = False) -> bool:
@@ -139,7 +149,7 @@ class History:
         if leftover.first_size is not None:
             was_added_to = leftover.is_noted or is_mixed
             is_whole = leftover.path not in self._overwritten and leftover.status.st_size >= leftover.first_size
-            is_changed_inside = leftover.first_size > 0 and content.is_database(leftover.path)
+            is_changed_inside = leftover.first_size > 0 and content.changes_inside(leftover.path)
             return not self.local and was_added_to and is_whole and not is_changed_inside
         return self.is_the_jobs(leftover) and (leftover.is_noted or leftover.kind == "own" or is_mixed)
 
@@ -150,15 +160,27 @@ class History:
     def begun(self, leftover: Leftover) -> float:
         """When a round first wrote to it, or earlier."""
         if leftover.first_size is None:
-            born = kernel.birth(leftover.path) or self.created.get(leftover.path)
+            born = kernel.birth(leftover.path) or self._created.get(leftover.path)
         else:
             born = self._first_added.get(leftover.path)
         return min(born or self._began, leftover.written)
 
-    def is_cache(self, leftover: Leftover) -> bool:
-        status = leftover.status
-        noted = self._read_back.get(leftover.path, 0.0) > status.st_mtime
-        return noted or status.st_atime > status.st_ctime or self.places.is_named_as_cache(leftover.path)
+    def caches_among(self, leftovers: dict[str, Leftover]) -> set[str]:
+        """The files that were read after they were written, and those that lay ready in their folder by then."""
+        files = [each for each in leftovers.values() if not each.is_folder]
+        first_used: dict[str, float] = {}
+        for file in files:
+            read = max(self._read_back.get(file.path, 0.0), file.status.st_atime)
+            if read > file.written:
+                first_used[file.path] = math.inf
+                if (folder := os.path.dirname(file.path)) in leftovers and file.kind != "scratch":
+                    first_used[folder] = min(read, first_used.get(folder, math.inf))
+        return {
+            file.path
+            for file in files
+            if self.places.is_named_as_cache(file.path)
+            or any(first_used.get(path, 0.0) >= file.written for path in with_parents(file.path))
+        }
 
     def _was_there(self, path: str) -> bool:
         folder, name = os.path.split(path)

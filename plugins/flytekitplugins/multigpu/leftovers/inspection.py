@@ -9,7 +9,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from . import content, kernel
 from .history import History, Leftover, status_of
@@ -52,14 +52,13 @@ class Inspection:
         self._files = {path: each for path, each in leftovers.items() if not each.is_folder}
         newest = sorted((f for f in self._files.values() if stat.S_ISREG(f.status.st_mode)), key=lambda f: -f.written)
         self._fingerprints = {f.path: content.fingerprint(f.path, f.status.st_size) for f in newest[:1000]}
-        self.caches = {path for path, file in self._files.items() if history.is_cache(file)}
+        self.caches = history.caches_among(leftovers)
         self.first_reads = kernel.FirstReads(file.path for file in newest if self._has_only_our_readers(file))
         self._children: dict[str, list[Leftover]] = collections.defaultdict(list)
         for leftover in leftovers.values():
             self._children[os.path.dirname(leftover.path)].append(leftover)
         self._acts: dict[Act, dict[str, float]] = collections.defaultdict(dict)
         """When each act was first done to each path."""
-        self._last_listed: dict[str, float] = {}
         self._failures: list[tuple[int, Note]] = []
         self._old_names = {folder: set(_listing(folder)) for folder in self._children}
         self._read_unchanged: dict[str, float] = {}
@@ -75,9 +74,7 @@ class Inspection:
         for note in notes:
             first = self._acts[note.act]
             first[note.path] = min(note.at, first.get(note.path, math.inf))
-            if note.act == "lists":
-                self._last_listed[note.path] = max(note.at, self._last_listed.get(note.path, 0.0))
-            elif note.act in ("refuses", "fails on"):
+            if note.act in ("refuses", "fails on"):
                 self._failures.append((rank, note))
 
     def inspect(self) -> Seen:
@@ -88,12 +85,13 @@ class Inspection:
         seen.unchanged = {path for path, now in statuses.items() if _is_same(self._files[path].status, now)}
         for path, file in self._files.items():
             now = statuses[path]
-            if now and path not in seen.unchanged and (mix := self._addition(file, now)):
+            is_changed = path not in seen.unchanged or path in self._acts["adds"]
+            if now and is_changed and (mix := self._addition(file, now)):
                 seen.mixes[path] = mix
             if (at := self._read_at(file, now, native_reads, path in seen.unchanged)) is not None:
                 self._note_read(seen, file, at)
-        for path in self._acts["tests"]:
-            if path in self.leftovers:
+        for path, at in self._acts["tests"].items():
+            if path in self.leftovers and not self._is_gathered(self.leftovers[path], at):
                 self._note_look(seen, self.leftovers[path])
         for folder, at in self._acts["lists"].items():
             self._note_listing(seen, folder, at)
@@ -103,20 +101,30 @@ class Inspection:
         return seen
 
     def findings(self, seen: Seen, round: int, pod: str) -> Findings:
-        untouched = [self._files[path] for path in seen.unchanged - self.caches - seen.mixes.keys()]
+        untouched = [self._files[path] for path in seen.unchanged - seen.mixes.keys()]
+        begun = min((mix.begun for mix in seen.mixes.values()), default=0.0)
+        untouched = [file for file in untouched if file.path not in self.caches or file.written > begun]
         untouched = [file for file in untouched if file.path not in self._acts["extends"] or file.status.st_size]
         newest = max((file.written for file in untouched), default=0.0)
+
+        def is_movable(path: str) -> bool:
+            return self._history.may_move(self.leftovers[path], is_mixed=True)
+
+        def completed(mix: Mix) -> Mix:
+            redone = mix.repeats and self.leftovers[mix.path].written > newest
+            return replace(mix, redone=redone, is_movable=is_movable(mix.path))
+
         mixes = sorted(seen.mixes.values(), key=lambda mix: mix.begun)
         mixes = mixes if len(mixes) <= _MOST_REPORTED else mixes[:1] + mixes[1 - _MOST_REPORTED :]
+        refused = {rank: path for path, rank in reversed(seen.refused.items())}
         return Findings(
             round,
             pod,
             decisive(seen.uses.values()),
-            tuple(Mix(**{**vars(m), "redone": m.repeats and self.leftovers[m.path].written > newest}) for m in mixes),
-            tuple({rank: Refusal(path, rank) for path, rank in reversed(seen.refused.items())}.values()),
-            has_untouched=bool(untouched or seen.uses),
+            tuple(map(completed, mixes)),
+            tuple(Refusal(path, rank, is_movable(path)) for rank, path in refused.items()),
+            has_untouched=bool(untouched or any(not use.is_cache for use in seen.uses.values())),
             has_superseded=bool(seen.superseded),
-            stuck=next(filter(None, map(self._why_stuck, (*seen.mixes, *seen.refused))), ""),
         )
 
     def within(self, leftover: Leftover) -> Iterator[Leftover]:
@@ -147,7 +155,7 @@ class Inspection:
             return None
         if now.st_ino != old.st_ino or path in self._acts["creates"] or not stat.S_ISREG(now.st_mode):
             return None
-        if self._acts["replaces"].get(path, math.inf) < math.inf or path.endswith(content.DATABASE_SUFFIXES):
+        if path in self._acts["replaces"] or path.endswith(content.DATABASE_SUFFIXES):
             return None
         if path in self._acts["adds"] or (now.st_size > old.st_size and content.is_database(path)):
             return Mix(path, self._history.begun(file))
@@ -155,9 +163,11 @@ class Inspection:
         is_kept = (
             known == content.fingerprint(path, old.st_size) if known is not None else path in self._acts["extends"]
         )
-        if now.st_size > old.st_size and is_kept:
-            return Mix(path, self._history.begun(file), *content.compare(path, start, old.st_size))
-        return None
+        if now.st_size <= old.st_size or not is_kept:
+            return None
+        mix = Mix(path, self._history.begun(file), *content.compare(path, start, old.st_size))
+        may_be_a_sidecars = file.kind == "shared" and not file.is_noted and path not in self._acts["extends"]
+        return mix if mix.repeats or not may_be_a_sidecars else None
 
     def _read_at(
         self, file: Leftover, now: os.stat_result | None, native: dict[str, float], is_unchanged: bool
@@ -167,11 +177,15 @@ class Inspection:
         noted = acts["reads"].get(path)
         if path in self._read_unchanged or not file.status.st_size:
             return self._read_unchanged.get(path)
-        if path in acts["adds"] or content.is_database(path) if path in native or noted else False:
+        if path in acts["adds"]:
             # Only a query shows that a database is resumed from, and nothing does for an archive.
-            is_first = noted is not None and noted < acts["adds"].get(path, math.inf)
-            at = noted if is_first and (is_unchanged or path in acts["tests"]) else None
-            at = at or (native.get(path) if is_unchanged and path not in acts["tests"] else None)
+            at = noted if path in acts["tests"] and noted and noted < acts["adds"][path] else None
+            at = at if at and content.is_database(path) else None
+        elif path in native and content.is_database(path):
+            # Its library reads it in any case, also in order to add to it.
+            if noted is None:
+                return native[path] if is_unchanged and path not in acts["extends"] else None
+            at = noted
         else:
             is_touched = now is not None and now.st_atime_ns > file.status.st_atime_ns
             by_time = now.st_atime if now and is_touched and is_unchanged and self._has_only_our_readers(file) else None
@@ -187,30 +201,45 @@ class Inspection:
         if (mix := seen.mixes.get(path)) and mix.repeats:
             return  # It read the file, and wrote it all again.
         part = next((each for each in self._with_folders(file) if self._made_first(each) < math.inf), None)
-        if part and self._made_first(part) < at and path not in self.caches and self._is_found_by_listing(part, at):
+        if (
+            part
+            and self._made_first(part) < at
+            and path not in self.caches
+            and self._is_found_by_listing(part, path, at)
+        ):
             self._note_gathering(seen, part)
         else:
             is_changed = path not in seen.unchanged
             seen.uses[path] = Use(path, file.written, path in self.caches and not is_changed, is_changed or bool(part))
 
-    def _is_found_by_listing(self, part: Leftover, at: float) -> bool:
+    def _is_found_by_listing(self, part: Leftover, path: str, at: float) -> bool:
         """Code that asks for a file by its name knows what it is."""
         folder = os.path.dirname(part.path)
         first_listed = self._acts["lists"].get(folder, math.inf)
         if first_listed < self._made_first(part):
             return False
-        return first_listed <= at or content.looks_unique(os.path.basename(part.path))
+        is_native = path not in self._acts["reads"]
+        return first_listed <= at or is_native or content.looks_unique(os.path.basename(part.path))
+
+    def _is_gathered(self, leftover: Leftover, at: float) -> bool:
+        """Whether a test for it only follows a listing of old and new files together."""
+        listed = self._acts["lists"]
+        parts = self._with_folders(leftover)
+        return any(self._made_first(p) < listed.get(os.path.dirname(p.path), math.inf) <= at for p in parts)
 
     def _note_look(self, seen: Seen, leftover: Leftover) -> None:
         """`exists` before an append only decides on a header, so a look counts only if what it saw is unchanged."""
         files = list(self.within(leftover))
-        if not files or any(file.path not in seen.unchanged or file.path in seen.mixes for file in files):
+        if not files and self._made_first(leftover) == math.inf:
+            return  # An empty folder records nothing, unless it is one of a series.
+        if any(file.path not in seen.unchanged or file.path in seen.mixes for file in files):
             return
         if leftover.path in seen.mixes or leftover.path in self._acts["extends"] or self._has_grown(leftover):
             return
         continued = any(self._made_first(each) < math.inf for each in self._with_folders(leftover))
         is_cache = any(file.path in self.caches for file in files)
-        seen.uses.setdefault(leftover.path, Use(leftover.path, max(f.written for f in files), is_cache, continued))
+        written = max(each.written for each in files or [leftover])
+        seen.uses.setdefault(leftover.path, Use(leftover.path, written, is_cache, continued))
 
     def _note_listing(self, seen: Seen, folder: str, first: float) -> None:
         for child in self._children.get(folder, ()):
@@ -265,11 +294,6 @@ class Inspection:
         else:
             refused = [leftover]
         return [each.path for each in refused if each.kind != "scratch" and self._history.is_the_jobs(each)]
-
-    def _why_stuck(self, path: str) -> str:
-        if self._history.may_move(self.leftovers[path], is_mixed=True):
-            return ""
-        return f"{path} was there before the job began, and cannot be put back as it was."
 
 
 def _is_same(old: os.stat_result, now: os.stat_result | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import os
 import struct
 import threading
@@ -27,6 +28,15 @@ def birth(path: str) -> float | None:
         return None
     seconds, nanoseconds = struct.unpack_from("qI", status, _BTIME_OFFSET)
     return float(seconds + nanoseconds * 1e-9) if seconds else None
+
+
+def open_files() -> set[str]:
+    """Those that any process in sight holds."""
+    paths = set()
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            paths.add(os.readlink(link))
+    return paths
 
 
 class FirstReads:

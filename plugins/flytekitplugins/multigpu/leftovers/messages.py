@@ -32,6 +32,7 @@ class Mix:
     """All the old lines have been written again."""
     redone: bool = False
     """It repeats, and the pod has no newer leftover that could be a checkpoint."""
+    is_movable: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Refusal:
 
     path: str
     rank: int
+    is_movable: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,6 @@ class Findings(Message):
     """Whether some of those have a like-named neighbour from this round."""
     has_unmovable: bool = False
     """Whether this round wrote a file that may not be moved, and could hold its progress."""
-    stuck: str = ""
-    """Why a mixed or refused leftover may not be moved."""
     answers: int = 0
     """The last `InspectLeftovers.number` that this takes into account."""
 

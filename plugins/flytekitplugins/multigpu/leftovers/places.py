@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -56,6 +56,12 @@ def parse_mounts(mountinfo: str) -> list[Mount]:
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def with_parents(path: str) -> Iterator[str]:
+    while len(path) > 1:
+        yield path
+        path = os.path.dirname(path)
 
 
 class Places:

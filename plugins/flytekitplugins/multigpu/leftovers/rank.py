@@ -22,12 +22,14 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _MOST_PATHS = 5000
 _MOST_WORDS = 200
 _WORD = re.compile(r"""[^\s'"`<>|&;=,:()\[\]{}]+""")
+_APPENDED = re.compile(rf""">>\s*['"]?({_WORD.pattern})""")
 # An error this soon after a look at a leftover, with nothing written in between, may come from it.
 _SOON = 2.0
 _AT_ONCE = 0.1
 _ARCHIVE_MODULES = ("zipfile", "tarfile")
 # They look for modules, for a free name, or for what to copy or delete. None of them decides what work is left.
-_NOT_RESUMING = ("importlib", "pkgutil", "shutil", "tempfile", "linecache", "inspect", "flytekit", "flytekitplugins")
+_NOT_LISTING = ("importlib", "pkgutil", "tempfile", "linecache", "inspect", "flytekit", "flytekitplugins")
+_NOT_TESTING = (*_NOT_LISTING, "shutil")
 _NOT_RESUMING_FUNCTIONS = ("_get_next_version", "makedirs", "mkdir", "realpath", "_joinrealpath", "resolve", "touch")
 _PLUMBING = ("os", "genericpath", "posixpath", "pathlib", "glob", "fsspec", "lightning_utilities")
 
@@ -59,7 +61,6 @@ class Watch:
         self._unread: dict[str, str] = {}
         """What this process wrote and has not read, by the last part of its path."""
         self._noted: set[tuple[Act, str]] = set()
-        self._listed: dict[str, int] = {}
         self._last_touch: tuple[Act, str, float] | None = None
 
     def install(self) -> None:
@@ -100,7 +101,7 @@ class Watch:
         if isinstance(path, int):
             return
         name = os.fsdecode(path).rstrip("/").rpartition("/")[2]
-        if name in self._names and _is_asked_by_the_task(sys._getframe(2)):
+        if name in self._names and _is_asked_by_the_task(sys._getframe(2), _NOT_TESTING):
             self.touch("tests", path)
 
     def failed(self, error: BaseException | None, restartable: bool) -> None:
@@ -192,19 +193,17 @@ class Watch:
 
     def _lists(self, path: Any) -> None:
         folder = self._leftover("." if path is None else path)
-        if folder and _is_asked_by_the_task(sys._getframe(2)):
-            # A first listing may be for resuming, and a later one for gathering.
-            changed = _lstat(folder).st_mtime_ns
-            if self._listed.get(folder) != changed:
-                self._listed[folder] = changed
-                self._noted.discard(("lists", folder))
+        if folder and _is_asked_by_the_task(sys._getframe(2), _NOT_LISTING):
             self.touch("lists", folder)
 
     def _starts(self, command: Any, cwd: Any = None) -> None:
         """A path in a child's command line that is not there yet is taken to be the child's, if it appears."""
         self.note("starts", "")
         parts = command if isinstance(command, list | tuple) else [command]
-        for word in _WORD.findall(" ".join(map(os.fsdecode, parts)))[:_MOST_WORDS]:
+        line = " ".join(map(os.fsdecode, parts))
+        for word in _APPENDED.findall(line):
+            self._writes(os.path.join(os.fsdecode(cwd or ""), word), "extends")
+        for word in _WORD.findall(line)[:_MOST_WORDS]:
             path = os.path.join(os.fsdecode(cwd or ""), word)
             if not word.startswith("-") and not _exists(path):
                 self._writes(path, "replaces")
@@ -236,10 +235,10 @@ def _module_of(frame: Any) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
-def _is_asked_by_the_task(frame: Any) -> bool:
+def _is_asked_by_the_task(frame: Any, others: tuple[str, ...]) -> bool:
     while frame and frame.f_code.co_name not in _NOT_RESUMING_FUNCTIONS:
         if (module := _module_of(frame)) not in _PLUMBING:
             caller = frame.f_back.f_code.co_name if frame.f_back else ""
-            return module not in _NOT_RESUMING and caller != "_get_next_version"
+            return module not in others and caller != "_get_next_version"
         frame = frame.f_back
     return False

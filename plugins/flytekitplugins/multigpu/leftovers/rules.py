@@ -9,7 +9,7 @@ from ..failure import Failure
 from ..gang.actions import Action, Send
 from ..gang.messages import Progressed, Resumed
 from ..wire import Message
-from .messages import Findings, InspectLeftovers, Mix, RoundResumes, SetAside, Use
+from .messages import Findings, InspectLeftovers, Mix, Refusal, RoundResumes, SetAside, Use
 
 CODE = "LeftoverFiles"
 MOST_FREE_RESTARTS = 6
@@ -111,9 +111,11 @@ class Review:
 
     def round_failed(self, now: float, failure: Failure) -> tuple[Failure, list[Action]]:
         """Called when the ranks are gone and the pods have said all. Returns the failure that counts."""
+        if failure.code == CODE and not failure.restartable:
+            return failure, []
         round = self._round
         pods = round.findings.values()
-        refusal = next(((pod, each.path) for pod in pods for each in pod.refusals if each.rank == failure.rank), None)
+        refusal = next(((pod, each) for pod in pods for each in pod.refusals if each.rank == failure.rank), None)
         suspects = self._suspects()
         is_crash = failure.restartable and failure.code != CODE
         if is_crash and not (self._will_not_resume(now) or any(mix.repeats for _, mix in suspects)):
@@ -128,8 +130,11 @@ class Review:
         if not (refusal or suspects or failure.code == CODE):
             self._free_restarts = 0
             return failure, []
-        if stuck := next((pod.stuck for pod in pods if pod.stuck), ""):
-            return (_final(failure, stuck) if failure.code == CODE else failure), []
+        culprits: list[Mix | Refusal] = [each for _, each in suspects]
+        for culprit in [*culprits, *([refusal[1]] if refusal else [])]:
+            if not culprit.is_movable:
+                reason = f"{culprit.path} was there before the job began, and cannot be put back as it was."
+                return (_final(failure, reason) if failure.code == CODE else failure), []
         self._free_restarts = self._free_restarts + 1 if failure.code == CODE else 0
         if self._free_restarts > MOST_FREE_RESTARTS:
             return _final(failure, f"Files have been set aside {MOST_FREE_RESTARTS} times in a row."), []
@@ -168,8 +173,9 @@ def _mixed(pod: Findings, mix: Mix, cause: Failure | None = None) -> Failure:
     return _restart(pod, summary, cause)
 
 
-def _refused(pod: Findings, path: str, cause: Failure) -> Failure:
-    return _restart(pod, f"rank {cause.rank} on pod {pod.pod} failed over {path}, left by an earlier round.", cause)
+def _refused(pod: Findings, refusal: Refusal, cause: Failure) -> Failure:
+    summary = f"rank {refusal.rank} on pod {pod.pod} failed over {refusal.path}, left by an earlier round."
+    return _restart(pod, summary, cause)
 
 
 def _restart(pod: Findings, summary: str, cause: Failure | None) -> Failure:

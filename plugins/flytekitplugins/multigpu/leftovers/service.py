@@ -21,10 +21,10 @@ from ..pod.service import Service
 from ..wire import Message
 from . import notes, places
 from .history import History
-from .inspection import Inspection, Seen
 from .messages import Findings, InspectLeftovers, RoundResumes, SetAside
 from .moving import Mover
 from .rules import CODE
+from .tracker import Tracker
 
 T = TypeVar("T")
 
@@ -36,9 +36,6 @@ _STORE_OPTIONS = ("--output-prefix", "--raw-output-data-prefix", "--checkpoint-p
 @dataclass
 class _Round:
     number: int
-    readers: dict[int, notes.NoteReader]
-    inspection: Inspection | None = None
-    seen: Seen = field(default_factory=Seen)
     sent: Findings | None = None
     answers: int = 0
     watching: asyncio.Task[None] | None = None
@@ -50,49 +47,45 @@ class Leftovers(Service):
 
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod)
-        self._history: History | None = None
-        self._round: _Round | None = None
-        self._order: tuple[SetAside, Inspection, Seen] | None = None
-        self._meetings: set[str] = set()
+        self._tracker: Tracker | None = None
+        self._round = _Round(-1)
         self._disk = asyncio.Lock()
+        self._failure: Failure | None = None
 
     async def pod_prepared(self, ready: Ready) -> None:
         if self.pod.settings.max_restarts > 0 and self.pod.identity.index != MPI_LAUNCHER_INDEX:
-            self._history = await asyncio.to_thread(self._begin_history)
+            self._tracker = Tracker(await asyncio.to_thread(self._begin_history), self.pod.identity.name)
 
     def rank_environment(self, start: Start) -> dict[str, str]:
-        return {notes.ROUND_VARIABLE: "later" if start.round else "first"} if self._history else {}
+        return {notes.ROUND_VARIABLE: "later" if start.round else "first"} if self._tracker else {}
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
-        if self._history is None:
+        if self._tracker is None:
             return
-        self._round = round = _Round(start.round, {rank.number: notes.NoteReader(rank.directory) for rank in ranks})
+        self._round = round = _Round(start.round)
         if start.round:
             # From here on the lead accepts no result without asking this pod.
             self._send(round, Findings(round.number, self.pod.identity.name, has_untouched=True))
-            round.watching = self.pod.background(self._watch(self._history, round, ranks))
+        directories = {rank.number: rank.directory for rank in ranks}
+        round.watching = self.pod.background(self._watch(self._tracker, round, directories))
 
     def from_coordinator(self, message: Message) -> None:
-        round = self._round
-        if round is None or getattr(message, "round", None) != round.number:
+        tracker, round = self._tracker, self._round
+        if tracker is None or getattr(message, "round", None) != round.number:
             return
         if isinstance(message, InspectLeftovers):
-            self.pod.background(self._answer(round, message))
+            self.pod.background(self._answer(tracker, round, message))
         elif isinstance(message, RoundResumes):
             round.stop_watching.set()
-        elif isinstance(message, SetAside) and round.inspection:
-            self._order = message, round.inspection, round.seen
+        elif isinstance(message, SetAside):
+            self.pod.background(self._move(lambda: tracker.set_aside(message)))
 
     async def round_ended(self, deadline: float) -> None:
-        round, history = self._round, self._history
-        if round is None or history is None:
-            return
-        round.stop_watching.set()
-        if round.watching:
+        round = self._round
+        if self._tracker and round.watching:
+            round.stop_watching.set()
             await round.watching
-        await self._inspect(round, is_last=True)
-        if round.inspection:
-            round.inspection.first_reads.close()
+            self._send(round, await self._on_disk(self._tracker.end_round))
 
     def _begin_history(self) -> History:
         pod, invocation = self.pod, self.pod.invocation
@@ -107,95 +100,59 @@ class Leftovers(Service):
             working.append(os.getcwd())
         local = pod.identity.folded
         found = places.find(working, tempfile.gettempdir(), kept, mounts, os.environ, local=local)
-        with tempfile.TemporaryFile(dir=pod.directory) as clock:
-            history = History(found, local=local, began=os.fstat(clock.fileno()).st_mtime)
-        history.record_start()
-        return history
+        return History(found, pod.directory, local=local)
 
-    async def _watch(self, history: History, round: _Round, ranks: list[Rank]) -> None:
-        try:
-            round.inspection = inspection = await self._on_disk(lambda: self._prepare(history, ranks))
-        except OSError as error:
-            summary = f"pod {self.pod.identity.name} cannot set aside what an earlier round left: {error}"
-            remedy = "set `retries`, so that the task runs again in a new pod."
-            self.pod.send(RoundFailed(round.number, Failure(CODE, summary, remedy, pod=self.pod.identity.name)))
+    async def _watch(self, tracker: Tracker, round: _Round, directories: dict[int, Path]) -> None:
+        def begin() -> Mover | None:
+            return None if self._failure else tracker.begin_round(round.number, directories)
+
+        await self._move(begin)
+        inspection = tracker.inspection
+        if self._has_failed(round) or inspection is None:
             return
-        loop, began = asyncio.get_running_loop(), time.monotonic()
+        if not inspection.leftovers:
+            self._send(round, Findings(round.number, self.pod.identity.name))
+            return
+        loop, began, pause = asyncio.get_running_loop(), time.monotonic(), _SHORTEST_PAUSE
         if (fd := inspection.first_reads.fd) >= 0:
             loop.add_reader(fd, inspection.first_reads.collect)
         try:
-            pause = _SHORTEST_PAUSE if inspection.leftovers else 0.0
             while not await _is_set_within(round.stop_watching, pause):
                 before = time.monotonic()
-                await self._inspect(round)
+                self._send(round, await self._on_disk(tracker.inspect))
                 now = time.monotonic()
                 pause = max(_SHORTEST_PAUSE, 50 * (now - before), min((now - began) / 20, _LONGEST_PAUSE))
-                if not inspection.leftovers:
-                    break
         finally:
             if fd >= 0:
                 loop.remove_reader(fd)
 
-    def _prepare(self, history: History, ranks: list[Rank]) -> Inspection:
-        """The ranks wait for their index, and so see none of this."""
-        mover = Mover(history)
-        order, self._order = self._order, None
-        if order:
-            mover.carry_out(*order)
-        leftovers = history.survey()
-        mover.take_with_content(self._meetings, leftovers)
-        _log_moves(mover)
-        moved = set(mover.moved) & self._meetings
-        inspection = Inspection(history, {path: each for path, each in leftovers.items() if path not in moved})
-        index = notes.Index(inspection.watched_paths, dict(history.places.kinds))
-        for rank in ranks:
-            notes.write_index(rank.directory, index)
-        return inspection
-
-    async def _answer(self, round: _Round, request: InspectLeftovers) -> None:
-        def drop_superseded() -> None:
-            if self._history and round.inspection:
-                mover = Mover(self._history)
-                try:
-                    mover.take_with_content(round.seen.superseded, round.inspection.leftovers)
-                except OSError as error:
-                    summary = f"pod {self.pod.identity.name} cannot set aside what an earlier round left: {error}"
-                    failures.append(Failure(CODE, summary, pod=self.pod.identity.name))
-                _log_moves(mover)
-
-        failures: list[Failure] = []
+    async def _answer(self, tracker: Tracker, round: _Round, request: InspectLeftovers) -> None:
         if request.drop_superseded:
-            await self._on_disk(drop_superseded)
-        for failure in failures:
-            self.pod.send(RoundFailed(round.number, failure))
-        await self._inspect(round, answers=request.number)
+            await self._move(tracker.drop_superseded)
+        findings = await self._on_disk(tracker.inspect)
+        if not self._has_failed(round):
+            round.answers = request.number
+            self._send(round, findings or round.sent)
 
-    async def _inspect(self, round: _Round, *, answers: int = 0, is_last: bool = False) -> None:
-        def inspect() -> Findings | None:
-            history, inspection = self._history, round.inspection
-            for rank, reader in round.readers.items():
-                new = reader.new_notes()
-                self._meetings.update(note.path for note in new if note.act == "meets")
-                if history:
-                    history.take(new)
-                if inspection:
-                    inspection.take(rank, new)
-            if not (history and inspection):
-                return None
-            round.seen = inspection.inspect()
-            findings = inspection.findings(round.seen, round.number, self.pod.identity.name)
-            if is_last and history.local and findings.mixes:
-                new_files = (each for each in history.survey().values() if each.written >= inspection.began)
-                findings = replace(findings, has_unmovable=not all(map(history.is_the_jobs, new_files)))
-            return findings
+    async def _move(self, work: Callable[[], Mover | None]) -> None:
+        name = self.pod.identity.name
+        async with self._disk:
+            try:
+                mover = await asyncio.to_thread(work)
+            except OSError as error:
+                summary = f"pod {name} cannot set aside what an earlier round left: {error}"
+                self._failure = Failure(CODE, summary, "set `retries`, for another try in a new pod.", pod=name)
+                return
+        if mover and mover.moved:
+            log.info(f"Set aside in {mover.folder}, as left by an earlier round: {name_some(sorted(mover.moved))}")
 
-        findings = await self._on_disk(inspect)
-        round.answers = max(round.answers, answers)
-        if findings := findings or round.sent:
-            self._send(round, replace(findings, answers=round.answers))
+    def _has_failed(self, round: _Round) -> bool:
+        if self._failure:
+            self.pod.send(RoundFailed(round.number, self._failure))
+        return self._failure is not None
 
-    def _send(self, round: _Round, findings: Findings) -> None:
-        if findings != round.sent:
+    def _send(self, round: _Round, findings: Findings | None) -> None:
+        if findings and (findings := replace(findings, answers=round.answers)) != round.sent:
             round.sent = findings
             self.pod.send(findings)
 
@@ -208,8 +165,3 @@ async def _is_set_within(event: asyncio.Event, timeout: float) -> bool:
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(event.wait(), timeout)
     return event.is_set()
-
-
-def _log_moves(mover: Mover) -> None:
-    if mover.moved:
-        log.info(f"Set aside in {mover.folder}, as left by an earlier round: {name_some(sorted(mover.moved))}")
