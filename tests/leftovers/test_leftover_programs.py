@@ -446,7 +446,7 @@ def reads_its_state_natively(steps):
     return resume(steps, lambda: int(subprocess.check_output("cat state || echo 0", shell=True)), save)
 
 
-def tests_for_markers(steps):
+def looks_for_markers(steps):
     def load():
         return next(step for step in range(1, STEPS + 1) if not Path(f"done-{step}").exists()) - 1
 
@@ -493,7 +493,7 @@ def makes_a_folder_and_then_resumes(steps):
 
 RESUMING = [
     *(reads_its_state, reads_its_state_in_scratch, reads_its_state_in_a_cache_folder, reads_its_state_natively),
-    *(tests_for_markers, lists_its_shards, lists_shard_folders, verifies_each_checkpoint, counts_its_rows),
+    *(looks_for_markers, lists_its_shards, lists_shard_folders, verifies_each_checkpoint, counts_its_rows),
     *(queries_its_database, makes_a_folder_and_then_resumes),
 ]
 

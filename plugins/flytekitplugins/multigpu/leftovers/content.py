@@ -12,23 +12,19 @@ _BLOCK = 4096
 _SAMPLE = 256 * 1024
 _FEWEST_DISTINCT_LINES = 3
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_VARYING = re.compile(r"(?<![a-z])[0-9a-f]{6,}(?![a-z])|\d+")
-_TEMPORARY = re.compile(r"^(tmp|.*[-_.])(?=[a-z_]*\d|(?<=tmp))[a-z0-9_]{8}(?=\.|$)")
+_VARYING = re.compile(r"[0-9a-f]{16,}|(?<![a-z])[0-9a-f]{4,}(?![a-z])|\d+")
 _DATABASES = (b"SQLite format 3\0", b"\x89HDF\r\n\x1a\n")
 DATABASE_SUFFIXES = ("-wal", "-shm", "-journal")
 
 
 def series_of(name: str) -> str:
-    """The same for part-0.csv and part-1.csv, or for names that differ by a time, a process id or a random word."""
-    plain = _VARYING.sub("#", _UUID.sub("#", name))
-    if re.search(r"[a-z_]#+[a-z]|^tmp", plain):
-        plain = _VARYING.sub("#", _TEMPORARY.sub(r"\1#", name))
-    return re.sub(r"#[-_.:#T]*#", "#", plain)
+    """The same for part-0.csv and part-1.csv, or for names that differ by a time, a process id or a UUID."""
+    return re.sub(r"#[-_.:#T]*#", "#", _VARYING.sub("#", _UUID.sub("#", name)))
 
 
 def looks_unique(name: str) -> bool:
     """Whether it is unlikely that a later round would arrive at the same name."""
-    return name.startswith("tmp") or any(len(part[0].lstrip("0")) >= 6 for part in _VARYING.finditer(name))
+    return any(len(part[0].lstrip("0")) >= 6 for part in _VARYING.finditer(name))
 
 
 def read(path: str, offset: int, size: int) -> bytes:

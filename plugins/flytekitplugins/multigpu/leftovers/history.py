@@ -56,6 +56,7 @@ class History:
         self._created: dict[str, float] = {}
         self._first_sizes: dict[str, int] = {}
         self._first_added: dict[str, float] = {}
+        self.random_names: set[str] = set()
         self._overwritten: set[str] = set()
         self._read_back: dict[str, float] = {}
         self._record_start()
@@ -87,6 +88,8 @@ class History:
                 self._first_added.setdefault(path, at)
                 if act != "extends":
                     self._overwritten.add(path)
+            elif act == "names at random":
+                self.random_names.add(path)
             elif act == "reads back":
                 self._read_back[path] = at
             elif act == "scratch":

@@ -25,11 +25,6 @@ _TICK = 0.011
 Series = tuple[str, str]
 
 
-def series_of(path: str) -> Series:
-    folder, name = os.path.split(path)
-    return folder, content.series_of(name)
-
-
 @dataclass
 class Seen:
     """The result of one inspection."""
@@ -105,6 +100,7 @@ class Inspection:
         begun = min((mix.begun for mix in seen.mixes.values()), default=0.0)
         untouched = [file for file in untouched if file.path not in self.caches or file.written > begun]
         untouched = [file for file in untouched if file.path not in self._acts["extends"] or file.status.st_size]
+        untouched += filter(self._is_marker_folder, self.leftovers.values())
         newest = max((file.written for file in untouched), default=0.0)
 
         def is_movable(path: str) -> bool:
@@ -138,6 +134,7 @@ class Inspection:
         return (file.is_noted or file.kind != "common") and not file.path.endswith(content.DATABASE_SUFFIXES)
 
     def _find_successors(self) -> None:
+        self._successors.clear()  # A rank's note can change a file's series.
         for folder, old_names in self._old_names.items():
             for name in set(_listing(folder)) - old_names:
                 path = os.path.join(folder, name)
@@ -146,8 +143,9 @@ class Inspection:
                     self._born[path] = (
                         self._acts["creates"].get(path) or (kernel.birth(path) or status.st_ctime) + _TICK
                     )
-                    series = series_of(path)
-                    self._successors[series] = min(self._born[path], self._successors.get(series, math.inf))
+        for path, born in self._born.items():
+            series = self._series_of(path)
+            self._successors[series] = min(born, self._successors.get(series, math.inf))
 
     def _addition(self, file: Leftover, now: os.stat_result) -> Mix | None:
         path, old, start = file.path, file.status, file.first_size or 0
@@ -219,7 +217,7 @@ class Inspection:
         if first_listed < self._made_first(part):
             return False
         is_native = path not in self._acts["reads"]
-        return first_listed <= at or is_native or content.looks_unique(os.path.basename(part.path))
+        return first_listed <= at or is_native or self._is_unique(part.path)
 
     def _is_gathered(self, leftover: Leftover, at: float) -> bool:
         """Whether a test for it only follows a listing of old and new files together."""
@@ -230,8 +228,8 @@ class Inspection:
     def _note_look(self, seen: Seen, leftover: Leftover) -> None:
         """`exists` before an append only decides on a header, so a look counts only if what it saw is unchanged."""
         files = list(self.within(leftover))
-        if not files and self._made_first(leftover) == math.inf:
-            return  # An empty folder records nothing, unless it is one of a series.
+        if not files and not self._is_marker_folder(leftover):
+            return
         if any(file.path not in seen.unchanged or file.path in seen.mixes for file in files):
             return
         if leftover.path in seen.mixes or leftover.path in self._acts["extends"] or self._has_grown(leftover):
@@ -261,7 +259,7 @@ class Inspection:
         ):
             return False
         # A child process may have tested for it unseen, and left it out of its work.
-        is_seen = not self._acts["starts"] or content.looks_unique(os.path.basename(leftover.path))
+        is_seen = not self._acts["starts"] or self._is_unique(leftover.path)
         return is_seen and leftover.first_size is None and self._history.may_move(leftover)
 
     def _is_as_left(self, seen: Seen, leftover: Leftover) -> bool:
@@ -274,8 +272,22 @@ class Inspection:
         folders = (child for child in self._children.get(leftover.path, ()) if child.is_folder)
         return now is None or now.st_mtime_ns != leftover.status.st_mtime_ns or any(map(self._has_grown, folders))
 
+    def _series_of(self, path: str) -> Series:
+        folder, name = os.path.split(path)
+        if path in self._history.random_names:
+            return folder, f"{len(name)}/{os.path.splitext(name)[1]}"
+        return folder, content.series_of(name)
+
+    def _is_unique(self, path: str) -> bool:
+        return path in self._history.random_names or content.looks_unique(os.path.basename(path))
+
+    def _is_marker_folder(self, leftover: Leftover) -> bool:
+        """An empty folder records nothing, unless it is one of a series."""
+        is_empty = leftover.is_folder and leftover.path not in self._children
+        return is_empty and "#" in self._series_of(leftover.path)[1] and not self._has_grown(leftover)
+
     def _made_first(self, leftover: Leftover) -> float:
-        return self._successors.get(series_of(leftover.path), math.inf) if self._successors else math.inf
+        return self._successors.get(self._series_of(leftover.path), math.inf) if self._successors else math.inf
 
     def _with_folders(self, leftover: Leftover) -> Iterator[Leftover]:
         each: Leftover | None = leftover
@@ -290,7 +302,10 @@ class Inspection:
             refused = self._children.get(note.path, []) if note.path in self._acts["lists"] else []
         elif note.act == "refuses":
             neighbours = self._children[os.path.dirname(note.path)]
-            refused = [leftover, *(each for each in neighbours if series_of(each.path) == series_of(note.path))]
+            refused = [
+                leftover,
+                *(each for each in neighbours if self._series_of(each.path) == self._series_of(note.path)),
+            ]
         else:
             refused = [leftover]
         return [each.path for each in refused if each.kind != "scratch" and self._history.is_the_jobs(each)]

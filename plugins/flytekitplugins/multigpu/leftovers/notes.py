@@ -15,6 +15,7 @@ _NOTES = "leftovers.notes"
 
 Act = Literal[
     "creates",  # Nothing was there.
+    "names at random",
     "extends",  # Opened for writing with its content kept. `size` is what it had.
     "replaces",
     "reads",

@@ -81,7 +81,7 @@ class Watch:
             if event in handlers:
                 try:  # noqa: SIM105  `suppress` would double the cost of each open.
                     handlers[event](*arguments)
-                except (OSError, ValueError, TypeError):  # The call itself will complain, if there is cause.
+                except Exception:  # The call itself will complain, if there is cause.
                     pass
 
         sys.addaudithook(hook)
@@ -176,6 +176,8 @@ class Watch:
         try:
             self.note(act, whole, _lstat(whole).st_size)
         except FileNotFoundError:
+            if _module_of(sys._getframe(3)) == "tempfile":
+                self.note("names at random", whole)
             self.note("creates", whole)
             self._unread[os.path.basename(whole)] = whole
 
