@@ -123,8 +123,9 @@ def test_a_smaller_world_leaves_out_the_shards_of_gone_ranks_and_keeps_the_rest(
     world.work(0, kept)
     for rank in range(3):
         world.work(0 if on_one_volume else rank, {shard.format(rank, 3): "step 1"})
-    kept["vocabulary"] = "by the last rank"
-    world.work(2, {"vocabulary": kept["vocabulary"]})
+    of_last_rank = {"vocabulary": "once", f"best/{shard.format(2, 3)}": "older"}
+    world.work(2, of_last_rank)
+    kept |= of_last_rank
     world.save_as_it_is(world.pods(3), 1)
     for round in (1, 2):
         (pod,) = next_round(world, 1, round)

@@ -232,3 +232,11 @@ def test_ranks_count_alike_again_after_a_meeting_that_left_their_counts_apart():
     ahead.leave("world", 4)
     behind.leave("world", 502)
     assert ahead.corrected({"world": 7}) == behind.corrected({"world": 505})
+
+
+def test_a_first_save_that_a_lost_pod_cuts_short_raises_no_doubt_while_the_job_waits_for_another():
+    job = Job(2, 1)
+    job.save([0], 1)
+    job.tell(c.RanksEnded((0,), "failed"))
+    job.sleep(1000)
+    assert not job.whole() and not job.all(c.SavesAreUnclear)

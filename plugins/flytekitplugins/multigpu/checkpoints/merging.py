@@ -29,7 +29,7 @@ def union(parts: Sequence[Listing], resumed: Listing) -> Listing:
         else:
             kept = [file for file in found if file.sha256 in earlier] if len(earlier) > 1 else _once_per_source(found)
             old += _distinct(_inherit(file, earlier, file in own) for file in kept or found)
-    shards = _Shards(current, world, largest)
+    shards = _Shards(current, before, world, largest)
     retired = [file for file in old if shards.is_of_a_rank_that_has_gone(file, before.get(file.path, ()))]
     files = sorted({*current, *old} - {*retired}, key=lambda file: (file.path, file.ranks))
     return Listing(
@@ -92,15 +92,16 @@ def _ranks_of(files: Iterable[File]) -> tuple[int, ...]:
 class _Shards:
     """Tells a shard from a file that is written once and kept: a shard is one of a kind that is still being written."""
 
-    def __init__(self, written: Sequence[File], world: int, largest_world: int) -> None:
+    def __init__(self, written: Sequence[File], before: Collection[str], world: int, largest_world: int) -> None:
         self._paths = {file.path for file in written}
-        self._kinds = {_kind(file.path) for file in written}
+        self._rewritten = {_kind(path) for path in self._paths if path in before}
+        self._kinds = {(PurePosixPath(path).parent, _kind(path)) for path in self._paths}
         self._world = world
         self._largest_world = largest_world
 
     def is_of_a_rank_that_has_gone(self, file: File, earlier: Sequence[File]) -> bool:
         owners = _ranks_of(earlier)
-        if owners and owners[0] >= self._world and _kind(file.path) in self._kinds:
+        if owners and owners[0] >= self._world and self._is_beside_rewritten(file.path):
             return True
         # On a volume that pods share, one pod saves every rank's file, and only the name tells whose it is.
         return any(
@@ -112,7 +113,12 @@ class _Shards:
     def _names_a_larger_world(self, path: str) -> bool:
         """As in `shard-1-of-4`, beside a new `shard-1-of-2`."""
         size = re.search(r"of[-_]?([0-9]+)", path)
-        return size is not None and self._world < int(size[1]) <= self._largest_world and _kind(path) in self._kinds
+        is_replaced = (PurePosixPath(path).parent, _kind(path)) in self._kinds
+        return size is not None and self._world < int(size[1]) <= self._largest_world and is_replaced
+
+    def _is_beside_rewritten(self, path: str) -> bool:
+        """An older set of shards that is kept under other names is whole as it is."""
+        return _kind(path) in self._rewritten and (PurePosixPath(path).parent, _kind(path)) in self._kinds
 
 
 def _with(match: re.Match[str], text: str) -> str:

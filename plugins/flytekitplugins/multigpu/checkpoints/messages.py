@@ -184,6 +184,13 @@ class InspectPath(Message):
 
 
 @dataclass(frozen=True)
+class SaveIsInspected(Message):
+    """Only pods' answers to InspectPath are missing, so a pod whose ranks have ended should stay for the outcome."""
+
+    save: SaveId
+
+
+@dataclass(frozen=True)
 class SaveIsWhole(Message):
     """It is complete once that many parts are stored, if they hold all that was `found`."""
 

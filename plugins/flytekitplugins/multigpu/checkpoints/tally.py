@@ -86,6 +86,7 @@ class Tally:
         self._own_paths: set[int] = set()
         """Pods that save another path than the first caller's."""
         self._ended: dict[int, str] = {}
+        self._broke_at = math.inf
         self._uneven_is_usual = False
         self._doubts: set[tuple[bool, bool]] = set()
         self._out: list[tuple[int, Message]] = []
@@ -102,6 +103,7 @@ class Tally:
             case c.RanksEnded(ranks, how):
                 for rank in ranks:
                     self._ended.setdefault(rank, how)
+                self._broke_at = min(self._broke_at, math.inf if how == "returned" else now)
             case c.VolumeSeen(_, position, volume) if save:
                 save.volumes.setdefault(position, volume)
             case c.RanksWentOn(_, ranks) if save:
@@ -189,8 +191,7 @@ class Tally:
         self._last_name = Name.following(self._last_name, self._round, call.step)
         save = _Save(c.SaveId(*self._last_name), call, now, follows_a_collective)
         self._saves[save.id] = save
-        if self._world > 1:
-            self._to_all(c.SaveBegun(save.id, call))
+        self._to_all(c.SaveBegun(save.id, call))
         # A rank that has saved before may only be behind. Nothing else is worth the room in the store.
         hopeless = [each for each in self._unsettled() if not each.waiting and not self._is_catching_up(each)]
         for each in hopeless[:-_MOST_UNDECIDED]:
@@ -327,6 +328,7 @@ class Tally:
             taken = {save.volumes[pod] for pod in save.steps} - {""}
             elsewhere = [p for p in range(self._pods) if p not in save.steps and save.volumes.get(p) not in taken]
             save.inspections = dict.fromkeys([*elsewhere, *save.early_pods])
+            self._out += [(pod, c.SaveIsInspected(save.id)) for pod in save.steps if save.inspections]
             for pod in save.inspections:
                 own = (call.path for rank, call in save.calls.items() if self._pod_of[rank] == pod)
                 self._out.append((pod, c.InspectPath(save.id, next(own, save.first.path), pod in save.early_pods)))
@@ -372,7 +374,7 @@ class Tally:
         """A saver that has gone on to a collective waits there for the others, who are then only late."""
         silent = [rank for rank in self._missing(save) if rank not in self._last_save and rank not in save.went_on]
         has_saved_again = any(self._last_save[rank] is not save for rank in save.calls)
-        is_alone = now > save.copied_at + wait and save.went_on.isdisjoint(save.calls)
+        is_alone = min(now, self._broke_at) > save.copied_at + wait and save.went_on.isdisjoint(save.calls)
         if silent and save.contributors and (is_alone or (has_saved_again and now > save.copied_at + skew)):
             self._doubt(
                 f"{name_ranks(save.calls)} called checkpoints.save for step {save.id.step} and {name_ranks(silent)} "

@@ -26,6 +26,7 @@ from .checkpoint_worker import CheckpointWorker
 
 _NOTICE_AFTER = 30.0
 _WAIT_FOR_DECISION = 2.0
+_WAIT_FOR_INSPECTION = 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 
 
@@ -43,6 +44,8 @@ class _Call:
 class _Undecided:
     counts: dict[str, int]
     went_on: set[int] = field(default_factory=set)
+    wait: float = _WAIT_FOR_DECISION
+    """For the tally's word, once the pod's ranks have ended."""
 
 
 class CheckpointRound:
@@ -124,8 +127,10 @@ class CheckpointRound:
             if not (self._undecided or self._is_hurried):
                 await self._worker.stop()
             return
-        end = time.monotonic() + _WAIT_FOR_DECISION
-        while (self._held & self._undecided.keys() or self._snapshots) and time.monotonic() < end:
+        began = time.monotonic()
+        while waits := [self._undecided[save].wait for save in self._held & self._undecided.keys()]:
+            if time.monotonic() > min(began + max(waits), self._pod.leave_deadline):
+                break
             await asyncio.sleep(0.01)
         await self._worker.finish(self._last_step)
 
@@ -174,6 +179,8 @@ class CheckpointRound:
                         del self._calls[rank]
             case c.InspectPath():
                 self._worker.send(replace(message, path=str(self._scratch / message.path)))
+            case c.SaveIsInspected(save):
+                self._undecided.get(save, _Undecided({})).wait = _WAIT_FOR_INSPECTION
             case c.SaveIsWhole(save) | c.SaveIsVoid(save):
                 self._undecided.pop(save, None)
                 if save in self._held:
