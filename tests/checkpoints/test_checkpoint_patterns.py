@@ -62,7 +62,7 @@ def test_each_round_saves_in_another_way_and_the_next_resumes_from_it(jobs):
 
 
 def test_shards_that_only_rank_0_saves_are_warned_of_and_fail_the_restart(jobs):
-    def sharded() -> int:
+    def sharded() -> None:
         gang, folder = Gang(), checkpoints.scratch_dir()
         checkpoints.latest()
         (folder / f"shard-{gang.rank}").write_text("shard")
