@@ -276,3 +276,30 @@ def test_what_kubectl_exec_leaves_running_survives_a_restart(jobs):
     (jobs.shared / "pid").write_text(debugger.stdout)
     (jobs.shared / "pid").rename(jobs.shared / "crash")
     assert job.result() is True
+
+
+@pytest.mark.parametrize("reads_rank", [False, True], ids=["shared", "reads RANK"])
+@pytest.mark.exhaustive(except_for=["shared"])
+def test_forked_ranks_share_the_working_directory_and_the_modules_objects_for_one_round(jobs, reads_rank):
+    preamble = f"""
+import tempfile
+SCRATCH, COUNT = tempfile.TemporaryDirectory(), multiprocessing.Value("i")
+RANK = {reads_rank} and os.environ.get("RANK")
+"""
+
+    def gather() -> str:
+        gang, module = Gang(), globals()
+        directories = [current_context().working_directory, module["SCRATCH"].name]
+        for directory in directories:
+            Path(directory, f"part-{os.getpid()}").touch()
+        with module["COUNT"].get_lock():
+            module["COUNT"].value += 1
+        gang.sum()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os._exit(1)
+        parts = [len(list(Path(directory).glob("part-*"))) for directory in directories]
+        return gang.gather_json([*parts, module["COUNT"].value, module["RANK"]])
+
+    job = jobs.start(gather, ElasticTorch(nproc_per_node=2, start_method="fork"), preamble=preamble)
+    expected = [[2, 1, 1, "0"], [2, 1, 1, "1"]] if reads_rank else [[2, 2, 2, False]] * 2
+    assert json.loads(job.result()) == expected

@@ -52,6 +52,21 @@ def test_a_progress_bar_is_shown_now_and_then_and_at_its_end():
     assert split([*(b"\r\x1b[2K%d%%" % n for n in range(250)), b"\n"]) == ["0%", "100%", "200%", "249%"]
 
 
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ("ERROR: disk full\rretrying\n", ["ERROR: disk full", "retrying"]),
+        ("name,age\rada,36\rada,37\r1,2\r3,4\r", ["name,age", "ada,36", "ada,37", "1,2", "3,4"]),
+        ("loss is NaN\r 10%|#| 1/10\rval:  20%|##| 2/10\rdone\n", ["loss is NaN", "val:  20%|##| 2/10", "done"]),
+        ("step 1 loss 0.9\rstep 2 loss 1e-3\r    \r\n", ["step 2 loss 1e-3"]),
+        ("working |\rworking /\rworking -\n", ["working -"]),
+    ],
+)
+def test_only_a_redraw_drops_the_text_before_a_carriage_return(text, lines):
+    assert split([text.encode()]) == lines
+    assert set(lines) <= set(split(bytes([byte]) for byte in text.encode()))
+
+
 def test_a_line_without_end_is_not_kept_for_ever():
     assert LineSplitter().feed(b"x" * (MAX_LINE_CHARACTERS + 1), 0)
 

@@ -17,16 +17,16 @@ _LEGACY_MAP_TASK = "flytekit.core.legacy_map_task.MapTaskResolver"
 _RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
 
 
-def _take_over(switch: str) -> None:
+def _take_over() -> None:
     import contextlib
 
     from . import supervisor
     from .settings.job import AGENT_COMMAND, EXECUTE_COMMANDS, JobRequest
     from .settings.timeouts import Timeouts
-    from .settings.values import parse_switch
+    from .settings.values import parse_switch, variable
 
     with contextlib.suppress(ValueError):  # The agent reports a bad value as the task's error.
-        if not parse_switch(switch):
+        if not (switch := variable(os.environ, "FLYTE_MULTIGPU_GUARD")) or not parse_switch(switch):
             return
     command = getattr(sys, "argv", None) or [""]
     if os.path.basename(command[0]) not in EXECUTE_COMMANDS or {"--test", "--help"}.intersection(command):
@@ -40,11 +40,11 @@ def _take_over(switch: str) -> None:
         print(f"[multigpu] FLYTE_MULTIGPU_GUARD leaves this task alone: {obstacle}.", file=sys.stderr)
         return
     # Code that never heard of the plugin may rightly sleep for hours, as a sensor does.
-    idle = None if os.environ.get("FLYTE_MULTIGPU_TIMEOUT_IDLE", "").strip() else "off"
+    idle = None if variable(os.environ, "FLYTE_MULTIGPU_TIMEOUT_IDLE") else "off"
     flags = JobRequest("single", max_restarts=0, timeouts=Timeouts(idle=idle)).agent_command()[len(AGENT_COMMAND) :]
     sys.stdout.flush()
     os.execv(sys.executable, [sys.executable, "-c", _RUN_CLI, "pod", "--guard", *flags, *command])
 
 
-if _switch := os.environ.get("FLYTE_MULTIGPU_GUARD", "").strip():
-    _take_over(_switch)
+if os.environ.get("FLYTE_MULTIGPU_GUARD"):
+    _take_over()

@@ -10,7 +10,7 @@ import click
 
 from .. import supervisor
 from ..launchers import LAUNCHERS
-from ..pod import agent
+from ..pod import agent, caller
 from ..pod.invocation import Invocation
 from ..services import SERVICES
 from ..settings.job import JobRequest, LauncherName, Layout, StartMethod
@@ -55,4 +55,5 @@ def command(task_command: tuple[str, ...], folded_index: int | None, guard: bool
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     os.environ[supervisor.VARIABLE] = supervisor.GUARD if guard else job.launcher
+    caller.keep_from_children()
     sys.exit(agent.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, folded_index))

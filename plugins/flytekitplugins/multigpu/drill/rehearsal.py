@@ -15,6 +15,7 @@ from flytekit import FlyteContextManager
 from flytekit.models.literals import LiteralMap
 
 from ..report.model import Cause, EventKind
+from ..settings.values import variable
 from ..tasks.local import FoldedJob
 from . import faults
 from .attempt import Attempt, Seen
@@ -108,7 +109,7 @@ class Rehearsal:
             log=self._log,
         )
         attempt = Attempt(self._stack.enter_context(job), prefix, self._tell)
-        checks = {**os.environ, **(plan.task.environment or {})}.get(_CHECKS_VARIABLE, "")
+        checks = variable({**os.environ, **(plan.task.environment or {})}, _CHECKS_VARIABLE)
         for index in range(plan.job.pods):
             is_bad = plan.fault == "bad-node" and index == plan.victim and not previous
             attempt.start(index, {_CHECKS_VARIABLE: f"{checks},{faults.BAD_NODE_CHECK}"} if is_bad else None)

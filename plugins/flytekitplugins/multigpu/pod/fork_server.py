@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 import time
+import traceback
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from .. import child, wire
 
-_FDS_PER_PROCESS = 3
+_FDS_PER_PROCESS = 4
 
 
 @dataclass(frozen=True)
@@ -24,16 +30,23 @@ class Preload(wire.Message):
 
 
 @dataclass(frozen=True)
+class LoadTask(wire.Message):
+    command: tuple[str, ...]
+    rank_variables: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Preloaded(wire.Message):
     packages: tuple[str, ...]
     """Every top-level name that is now imported, which a fork can no longer take from anywhere else."""
     unsafe: str = ""
     """Why forking would be unsafe, if it would."""
+    pid: int = 0
 
 
 @dataclass(frozen=True)
 class Fork(wire.Message):
-    """Followed by one byte that carries the new process's stdout, stderr and channel."""
+    """Followed by one byte that carries the new process's stdout, stderr, channel and perhaps stdin."""
 
     entry: str
     title: str
@@ -47,14 +60,73 @@ class Forked(wire.Message):
 
 def main(channel: child.Channel) -> None:
     channel.send(_preload(channel.receive(Preload).modules))
+    _serve(channel, reseed=True)
+
+
+def serve_copies(channel: child.Channel, *, unsafe: str = "", owns_exit_handlers: bool = False) -> NoReturn:
+    """Makes a fork server of a process that has run the user's code. Its forks keep its random generators' state.
+
+    The exit handlers that it has by now must run once: in its first fork if it owns them, and else in the original.
+    """
+    gc.freeze()
+    _forget_finalizers()
+    if not owns_exit_handlers:
+        _forget_exit_handlers()
+    channel.send(Preloaded((), unsafe, os.getpid()))
+    if unsafe:
+        os._exit(0)
+    status = 1
+    try:
+        _serve(channel, reseed=False, after_fork=_forget_exit_handlers)
+        status = 0
+    except SystemExit as exit:
+        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _exit_as_python_would(status)
+
+
+def _forget_finalizers() -> None:
+    """They would remove what the forks share, such as a TemporaryDirectory, or wait for this process's children."""
+    vars(weakref.finalize)["_registry"].clear()
+    if multiprocessing := sys.modules.get("multiprocessing.util"):
+        multiprocessing._finalizer_registry.clear()
+        sys.modules["multiprocessing.process"]._children.clear()
+
+
+def _forget_exit_handlers() -> None:
+    """Leaves those of the standard library, which act on what a fork makes for itself."""
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    finalize: Any = weakref.finalize
+    finalize._registered_with_atexit = False
+    if multiprocessing := sys.modules.get("multiprocessing.util"):
+        atexit.register(multiprocessing._exit_function)
+
+
+def _exit_as_python_would(status: int) -> NoReturn:
+    try:
+        vars(threading)["_shutdown"]()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _serve(channel: child.Channel, *, reseed: bool, after_fork: Callable[[], None] = lambda: None) -> None:
     agent = os.getppid()
     while request := _next_request(channel.socket):
         fork, fds = request
         if _fork_twice(channel):
-            _become(fork, fds, channel, agent)
+            channel_fd = _become(fork, fds, channel, agent)
+            _reseed(everything=reseed)
+            child.run(fork.entry, fork.title, channel_fd)
             return  # The new process ends as any Python program does, exit handlers and all.
         for fd in fds:
             os.close(fd)
+        after_fork()
 
 
 def _preload(modules: tuple[str, ...]) -> Preloaded:
@@ -101,10 +173,12 @@ def _fork_twice(channel: child.Channel) -> bool:
     os._exit(0)
 
 
-def _become(fork: Fork, fds: list[int], server_channel: child.Channel, agent: int) -> None:
+def _become(fork: Fork, fds: list[int], server_channel: child.Channel, agent: int) -> int:
+    """Returns the descriptor of the new process's channel."""
     os.setsid()
-    server_channel.socket.detach()
-    for target, fd in enumerate(fds, start=1):
+    # The new channel takes the old one's descriptor. In a copy of the caller, any other may be the user's file.
+    channel_fd = server_channel.socket.detach()
+    for target, fd in zip((1, 2, channel_fd, 0), fds, strict=False):
         os.dup2(fd, target)
         os.close(fd)
     patience = time.monotonic() + 10
@@ -113,8 +187,7 @@ def _become(fork: Fork, fds: list[int], server_channel: child.Channel, agent: in
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.001)
     _apply(fork.environment)
-    _reseed()
-    child.run(fork.entry, fork.title)
+    return channel_fd
 
 
 def _apply(environment: dict[str, str]) -> None:
@@ -125,11 +198,11 @@ def _apply(environment: dict[str, str]) -> None:
     os.environ.update(environment)
 
 
-def _reseed() -> None:
+def _reseed(*, everything: bool) -> None:
     """Python reseeds `random` by itself. Unless flytekit's is reseeded, ranks overwrite each other's files."""
     if flytekit_random := sys.modules.get("flytekit.interfaces.random"):
         flytekit_random.random.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
+    if everything and (numpy_random := sys.modules.get("numpy.random")):
         numpy_random.seed()
-    if torch := sys.modules.get("torch"):
+    if everything and (torch := sys.modules.get("torch")):
         torch.default_generator.seed()

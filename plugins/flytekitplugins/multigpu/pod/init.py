@@ -8,6 +8,7 @@ import signal
 import psutil
 
 from .. import child
+from . import caller
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
@@ -19,7 +20,8 @@ def leave_strangers_behind() -> None:
     Returns with STOP_SIGNALS blocked, so that none is lost before the agent can handle it.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    if os.getpid() != 1 and not psutil.Process().children():
+    is_local_run = caller.descriptor(caller.STDIN_VARIABLE) is not None
+    if is_local_run or (os.getpid() != 1 and not psutil.Process().children()):
         return
     agent = os.fork()
     if agent == 0:

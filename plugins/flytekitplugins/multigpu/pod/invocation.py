@@ -33,6 +33,11 @@ class Invocation:
     def output_prefix(self) -> str:
         return self.option("--output-prefix") or ""
 
+    def resolver_argument(self, name: str) -> str | None:
+        """The word after `name`, such as "task-module". None where the task's resolver has no such argument."""
+        words = self.task_command
+        return words[words.index(name) + 1] if name in words[:-1] else None
+
     def option(self, name: str) -> str | None:
         """The value of one of pyflyte-execute's options. None where Flyte left it empty or unrendered."""
         words = [part for word in self.task_command for part in (word.split("=", 1) if word[:2] == "--" else [word])]

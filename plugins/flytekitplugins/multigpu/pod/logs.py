@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import collections
 import contextlib
+import itertools
 import logging
 import logging.handlers
 import os
@@ -17,6 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import supervisor
+from ..child import PROMPT_END
+from ..redaction import current_redactor
 
 STDOUT, STDERR = 1, 2
 MAX_LINE_CHARACTERS = 64 * 1024
@@ -24,6 +27,9 @@ MAX_FILE_BYTES = 32 * 1024 * 1024
 REDRAW_INTERVAL = 10.0
 _TAIL_LINES = 20
 _CURSOR_MOVES = re.compile(r"\x1b\[[0-9;?]*[A-HJKhl]")
+_PROGRESS = re.compile(r"\d ?%(\||\s|$)|(^|[\s\[(])\d+ ?/ ?\d+($|[\s\]):])|[\d?](\w*/s|s/it)\b|[█━]|[=#]{3}|=>")
+_WORDS = re.compile(r"[^\W\d_]{2,}")
+_COLUMNS = re.compile(r"\S[,;\t]\S")
 
 log = logging.getLogger("flytekitplugins.multigpu")
 _console = threading.Lock()
@@ -95,12 +101,14 @@ class LineSplitter:
     def feed(self, data: bytes, now: float) -> list[str]:
         """Empty `data` marks the end of the stream."""
         *whole, self._pending = (self._pending + self._decoder.decode(data, final=not data)).split("\n")
-        lines = [self._as_shown(line) for line in whole]
+        lines = [part for line in whole for part in _without_redraws(line) or [""]]
         drawn, carriage_return, rest = self._pending.rpartition("\r")
-        if not data or len(self._pending) > MAX_LINE_CHARACTERS:
-            lines += filter(None, [self._as_shown(self._pending)])
+        if not data or len(self._pending) > MAX_LINE_CHARACTERS or self._pending.endswith(PROMPT_END):
+            lines += filter(None, _without_redraws(self._pending))
             self._pending = ""
-        elif shown := self._as_shown(drawn):
+        elif parts := [part for part in _without_redraws(drawn) if part]:
+            *final, shown = parts
+            lines += final
             self._pending = shown + carriage_return + rest
             if rest and now - self._last_redraw >= REDRAW_INTERVAL:
                 self._last_redraw = now
@@ -108,11 +116,21 @@ class LineSplitter:
                 lines.append(shown)
         return lines
 
-    @staticmethod
-    def _as_shown(line: str) -> str:
-        if "\r" not in line and "\x1b" not in line:
-            return line
-        return next((part for part in reversed(_CURSOR_MOVES.sub("", line).split("\r")) if part.strip()), "")
+
+def _without_redraws(line: str) -> list[str]:
+    """The parts between carriage returns, but for those that the next one only brings up to date."""
+    if "\r" not in line and "\x1b" not in line:
+        return [line]
+    parts = [part for part in _CURSOR_MOVES.sub("", line).split("\r") if part.strip()]
+    return [part for part, after in itertools.zip_longest(parts, parts[1:]) if not (after and _is_redraw(part, after))]
+
+
+def _is_redraw(old: str, new: str) -> bool:
+    """Two states of a progress bar, or the same words with other numbers. Rows of bare numbers are data."""
+    if _PROGRESS.search(old) and _PROGRESS.search(new):
+        return True
+    words = _WORDS.findall(old)
+    return words == _WORDS.findall(new) and bool(words or not any(map(str.isdigit, old))) and not _COLUMNS.search(old)
 
 
 class ProcessLog:
@@ -140,8 +158,9 @@ class ProcessLog:
         return not any(thread.is_alive() for thread in self._threads)
 
     def tail(self) -> str:
+        hide = current_redactor().hide
         with self._recording:
-            return "\n".join(line[:500] for line in self._tail)
+            return "\n".join(hide(line, 0, 500) for line in self._tail)
 
     def _relay(self, read_end: int, console_fd: int) -> None:
         splitter = LineSplitter()
@@ -153,7 +172,8 @@ class ProcessLog:
                 if lines := splitter.feed(data, time.monotonic()):
                     self._record(lines)
                     if not (self._quiet or self._verbatim):
-                        write_lines(console_fd, "".join(f"[{self._prefix}] {line}\n" for line in lines if line))
+                        text = "".join(f"[{self._prefix}] {line}\n" for line in lines if line)
+                        write_lines(console_fd, text.removesuffix(f"{PROMPT_END}\n").replace(PROMPT_END, ""))
                 if not data:
                     return
 

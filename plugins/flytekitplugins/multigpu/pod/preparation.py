@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import importlib.util
 import json
@@ -9,8 +10,10 @@ import os
 import platform
 import sys
 from importlib import metadata
+from pathlib import Path
 
 from ..bundle import BundleError, Installed
+from ..early_variables.scan import scan
 from ..failure import Failed, Failure, setup_error
 from ..gang.messages import MPI_LAUNCHER_INDEX, Ready
 from ..storage.errors import StoreError
@@ -35,16 +38,41 @@ async def prepare(pod: Pod, launcher: Launcher) -> Ready:
         installed = await _install_bundle(pod)
         await _install_packages(pod, packages)
     _require(launcher, pod.identity.name)
-    warming = pod.background(pod.spawner.warm_up(_modules_to_preload(pod, launcher, hosts_ranks)))
+    modules = _modules_to_preload(pod, launcher, hosts_ranks)
+    warming = pod.background(pod.spawner.warm_up(modules))
     if hosts_ranks and not packages:
         installed = await _install_bundle(pod)
     pod.step = "importing libraries"
-    await warming
-    pod.code_needs_fresh_process = pod.settings.start_method == "spawn"
+    if hosts_ranks and await _take_early_variables(pod):
+        warming.cancel()
+        await asyncio.wait([warming])
+        await pod.spawner.warm_up(modules)
+    else:
+        await warming
+    await pod.spawner.adopt_callers_copy()
+    pod.code_needs_fresh_process |= pod.settings.start_method == "spawn"
     if installed and (hidden := pod.spawner.hidden_by_forking(installed.top_level)):
         log.info(f"Ranks will start afresh, so that they load the bundle's own {', '.join(sorted(hidden))}.")
         pod.code_needs_fresh_process = True
     return Ready(await _count_slots(pod) if hosts_ranks else 0, installed.digest if installed else None, _versions())
+
+
+async def _take_early_variables(pod: Pod) -> bool:
+    """Gives every process what the task's module is sure to set for torch and NumPy. True if that changes any."""
+    module, function = pod.invocation.resolver_argument("task-module"), pod.invocation.resolver_argument("task-name")
+    if module is None or pod.settings.job.launcher == "single":
+        return False
+    search_path = {**os.environ, **pod.code_environment}.get("PYTHONPATH", "").split(os.pathsep)
+    roots = [Path(entry) for entry in (*filter(None, search_path), ".")]
+    found = await asyncio.to_thread(scan, module, function or "", roots, os.environ)
+    if unknown := found.computed | found.in_function:
+        log.info(f"Ranks will start afresh, so that torch and NumPy see {', '.join(sorted(unknown))}.")
+    pod.spawner.lacks_early_variables = bool(found.computed)
+    pod.code_needs_fresh_process = bool(found.in_function)
+    before = pod.spawner.environment
+    kept = {name: value for name, value in before.items() if name not in found.defaulted}
+    pod.spawner.environment = {**kept, **found.values}
+    return pod.spawner.environment != before
 
 
 def _require(launcher: Launcher, pod_name: str) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
 
+from . import caller
 from .context import Pod
-from .logs import ProcessLog
+from .fork_server import LoadTask
+from .logs import ProcessLog, log
 from .spawner import Worker
 
 _RANK_ENTRY = "flytekitplugins.multigpu.rank.entry"
@@ -13,6 +16,10 @@ _RANK_ENTRY = "flytekitplugins.multigpu.rank.entry"
 
 async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> Worker:
     """`environment` adds to what the pod gives every process that runs the task's code."""
+    is_fresh = pod.code_needs_fresh_process or pod.spawner.lacks_early_variables
+    is_first = "0" in (environment.get("LOCAL_RANK"), environment.get("HOROVOD_LOCAL_RANK"))
+    if pod.settings.start_method == "fork" and is_first and pod.settings.job.ranks_per_pod != 1:
+        await _import_once(pod, tuple(environment), fresh=is_fresh)
     is_alone = pod.settings.job.launcher == "single"
     output = ProcessLog(f"rank {number}", pod.log_directory / f"rank-{number}.log", verbatim=is_alone)
     return await pod.spawner.start(
@@ -20,5 +27,22 @@ async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> W
         f"rank-{number}",
         output,
         {**pod.code_environment, **environment},
-        fresh=pod.code_needs_fresh_process,
+        fresh=is_fresh,
+        stdin=caller.descriptor(caller.STDIN_VARIABLE) or (0 if is_alone else None),
+        server=pod.spawner.task_server,
     )
+
+
+async def _import_once(pod: Pod, rank_variables: tuple[str, ...], *, fresh: bool) -> None:
+    """In each round anew, so that a restart finds nothing of the last round's in the module."""
+    if pod.invocation.resolver_argument("task-module") is None or not pod.tree.adopts_orphans:
+        return
+    request = LoadTask(pod.invocation.task_command, rank_variables)
+    try:
+        obstacle = await asyncio.wait_for(
+            pod.spawner.start_task_server(request, pod.code_environment, fresh=fresh), pod.settings.limits.startup
+        )
+    except asyncio.TimeoutError:  # A rank that hangs there too is diagnosed.
+        pod.spawner.task_server, obstacle = None, "its import has outlasted `startup`"
+    if obstacle:
+        log.warning(f"Each rank imports the task's module for itself, and shares none of its objects: {obstacle}.")

@@ -1,21 +1,24 @@
-"""Starts the agent's Python processes: forked from the fork server where that is safe, afresh where it is not."""
+"""Starts the agent's Python processes: forked from a fork server where that is safe, afresh where it is not."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import time
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .. import child, wire
-from . import fork_server
+from .. import child, supervisor
+from . import caller, fork_server
+from .fork_client import ForkClient
 from .link import Link
 from .logs import STDERR, STDOUT, ProcessLog, log
 from .processes import Process, ProcessTree
 
+_TASK_SERVER = "flytekitplugins.multigpu.rank.task_server"
 _READ_AT_START_UP = {"sitecustomize", "usercustomize"}
 
 
@@ -50,28 +53,65 @@ class Spawner:
     def __init__(self, tree: ProcessTree, environment: Mapping[str, str]) -> None:
         self._tree = tree
         self.environment = dict(environment)
-        """What every process starts with. Fixed once the fork server runs."""
-        self._server: socket.socket | None = None
+        """What every process starts with. Once the fork server runs, only `warm_up` changes it."""
+        self.modules: tuple[str, ...] = ()
+        """What the fork server was asked to import."""
+        self.lacks_early_variables = False
+        """Whether the fork server imported torch without a variable that the task's code sets for it."""
+        self.task_server: ForkClient | None = None
+        """A fork server that holds the task itself, and so can serve only ranks."""
+        self._server: ForkClient | None = None
         self._preloaded: frozenset[str] = frozenset()
-        self._asking = asyncio.Lock()
 
-    async def warm_up(self, modules: Collection[str]) -> None:
-        """Starts the fork server, and returns when it has imported `modules`."""
-        if not self._tree.adopts_orphans:
-            return
-        with _descriptors(ProcessLog("fork server")) as (server, fds):
-            self._tree.spawn(child.command(fork_server.__name__, "fork-server"), self.environment, fds, lasting=True)
-        server.setblocking(False)
-        await asyncio.get_running_loop().sock_sendall(server, wire.encode(fork_server.Preload(tuple(modules))))
+    async def warm_up(self, modules: Collection[str], environment: Mapping[str, str] | None = None) -> None:
+        """Starts the fork server, and returns when it has imported `modules` and has replaced any earlier one."""
+        self.modules = tuple(modules)
+        server = await self._start_server(environment or self.environment) if self._tree.adopts_orphans else None
+        previous, self._server = self._server, server
+        if environment:
+            self.environment = dict(environment)
+        if previous:
+            await previous.close()
+
+    async def _start_server(self, environment: Mapping[str, str]) -> ForkClient | None:
+        with _descriptors(ProcessLog("fork server")) as (ours, fds):
+            process = self._tree.spawn(
+                child.command(fork_server.__name__, "fork-server"), environment, fds, lasting=True
+            )
+        server = ForkClient(self._tree, ours)
         try:
-            answer = wire.decode_as(fork_server.Preloaded, await _read_line(server))
-        except (OSError, wire.BadMessage):
-            answer = fork_server.Preloaded((), unsafe="the fork server died while it imported the libraries")
+            answer = await server.prepare(fork_server.Preload(self.modules))
+        except asyncio.CancelledError:
+            process.signal(signal.SIGKILL)
+            await server.close()
+            raise
         if answer.unsafe:
             log.warning(f"Ranks will start afresh, which is slower: {answer.unsafe}.")
-            server.close()
-        else:
-            self._server, self._preloaded = server, frozenset(answer.packages) - {"__main__"}
+            await server.close()
+            return None
+        self._preloaded = frozenset(answer.packages) - {"__main__"}
+        return server
+
+    async def adopt_callers_copy(self) -> None:
+        """In a local run that has forked its caller, makes that copy the `task_server`."""
+        if (fd := caller.descriptor(caller.COPY_VARIABLE)) is not None:
+            self.task_server = ForkClient(self._tree, socket.socket(fileno=fd))
+            if pid := (await self.task_server.prepare()).pid:
+                self._tree.adopt(pid, lasting=True)
+
+    async def start_task_server(
+        self, request: fork_server.LoadTask, environment: Mapping[str, str], *, fresh: bool
+    ) -> str:
+        """It lasts for one round. Returns why there is none, if so."""
+        if previous := self.task_server:
+            self.task_server = None
+            await previous.close()
+        with _descriptors(ProcessLog("import")) as (ours, fds):
+            await self._create(fork_server.Fork(_TASK_SERVER, "task-server", dict(environment)), fds, fresh=fresh)
+        self.task_server = ForkClient(self._tree, ours)
+        if unsafe := (await self.task_server.prepare(request)).unsafe:
+            await self.task_server.close()
+        return unsafe
 
     def hidden_by_forking(self, packages: Collection[str]) -> set[str]:
         """Those of `packages` that a fork would not load, because it has others of the same name."""
@@ -86,43 +126,33 @@ class Spawner:
         *,
         fresh: bool = False,
         lasting: bool = False,
+        stdin: int | None = None,
+        server: ForkClient | None = None,
     ) -> Worker:
-        """Runs `main(channel)` of the module `entry`. `environment` adds to the pod's."""
-        added = dict(environment or {})
+        """Runs `main(channel)` of the module `entry`. `environment` adds to the pod's. `server` is tried first."""
+        request = fork_server.Fork(entry, title, dict(environment or {}))
         with _descriptors(output) as (ours, fds):
-            process = None if fresh else await self._fork(fork_server.Fork(entry, title, added), fds, lasting)
-            if process is None:
-                command = child.command(entry, title)
-                process = self._tree.spawn(command, {**self.environment, **added}, fds, lasting=lasting)
+            process = await self._create(request, fds, fresh=fresh, lasting=lasting, stdin=stdin, server=server)
         return Worker(process, await Link.over(ours), output)
 
-    async def _fork(self, request: fork_server.Fork, fds: list[int], lasting: bool) -> Process | None:
-        exchange = asyncio.ensure_future(self._ask_server(request, fds, lasting))
-        try:
-            return await asyncio.shield(exchange)
-        except asyncio.CancelledError:
-            await exchange  # Abandoned halfway, it would leave a process that a sweep could miss.
-            raise
-
-    async def _ask_server(self, request: fork_server.Fork, fds: list[int], lasting: bool) -> Process | None:
-        async with self._asking:
-            if self._server is None:
-                return None
-            self._tree.expect_adoption()
-            try:
-                await asyncio.get_running_loop().sock_sendall(self._server, wire.encode(request))
-                socket.send_fds(self._server, [b"."], fds)
-                answer = wire.decode_as(fork_server.Forked, await _read_line(self._server))
-            except (OSError, wire.BadMessage):
-                log.warning("The fork server has died. Ranks will start afresh, which is slower.")
-                self._server.close()
-                self._server = None
-                return None
-            return self._tree.adopt(answer.pid, lasting=lasting)
-
-
-async def _read_line(connection: socket.socket) -> bytes:
-    line = b""
-    while not line.endswith(b"\n") and (data := await asyncio.get_running_loop().sock_recv(connection, 65536)):
-        line += data
-    return line
+    async def _create(
+        self,
+        request: fork_server.Fork,
+        fds: list[int],
+        *,
+        fresh: bool,
+        lasting: bool = False,
+        stdin: int | None = None,
+        server: ForkClient | None = None,
+    ) -> Process:
+        passed = fds if stdin is None else [*fds, stdin]
+        if server:  # A copy of the caller lacks what the agent has added.
+            added = {name: value for name, value in self.environment.items() if name not in os.environ}
+            added[supervisor.VARIABLE] = os.environ[supervisor.VARIABLE]
+            whole = replace(request, environment={**added, **request.environment})
+            if process := await server.fork(whole, passed, lasting):
+                return process
+        if self._server and not fresh and (process := await self._server.fork(request, passed, lasting)):
+            return process
+        command, environment = child.command(request.entry, request.title), {**self.environment, **request.environment}
+        return self._tree.spawn(command, environment, fds, lasting=lasting, stdin=stdin)

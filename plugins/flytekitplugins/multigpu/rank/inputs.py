@@ -1,13 +1,15 @@
-"""File and directory inputs, downloaded once for all the ranks of a pod."""
+"""The task's inputs, downloaded once for all the ranks of a pod."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +17,39 @@ from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 
+from ..sections import slow_section
+from ..storage import blobs
+from ..storage.errors import StoreError, Unavailable, classify
+from ..storage.outage import OUTAGE_TIMEOUT, Outage, ride_out
+from . import input_copies, torch_inputs
 from .messages import RankAssignment
 
-# A larger input is hard-linked and read-only: a copy for each rank could fill the disk.
-MAX_COPIED_BYTES = 256 * 1024 * 1024
+# Up to this size the pod keeps a download for its restarts. A larger one becomes the last rank's copy.
+MAX_KEPT_BYTES = 256 * 1024 * 1024
+_VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "mtime", "LastModified", "last_modified", "updated")
 
 
 def install(assignment: RankAssignment) -> SharedInputs:
     """Called before flytekit's entry point. The task's input values are to be given to the result's `register`."""
-    inputs = SharedInputs(Path(assignment.pod_directory, "inputs"))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("HOROVOD_LOCAL_SIZE") or 1)
+    inputs = SharedInputs(Path(assignment.pod_directory, "inputs"), ranks, assignment.round, assignment.rank)
     if assignment.shares_pod:
         inputs.hook_downloads()
+        input_copies.hook_last_check()
+        torch_inputs.install(inputs.sharing)
     return inputs
 
 
 class SharedInputs:
-    """Only the task's inputs are shared. Any other object may change between two reads."""
+    """Only an input's own download is shared, and only while the store holds the same version."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, ranks: int, round: int, rank: int) -> None:
         self._directory = directory
-        self._sources: set[str] = set()
+        self._ranks = ranks
+        self._round = round
+        self._rank = rank
+        # The address, and the path to which flytekit will download it. None stands for any path.
+        self._downloads: set[tuple[str, str | None]] = set()
 
     def hook_downloads(self) -> None:
         get_data = FileAccessProvider.get_data
@@ -45,8 +60,9 @@ class SharedInputs:
             def download(target: str) -> None:
                 get_data(access, remote_path, target, is_multipart, **kwargs)
 
-            if self.covers(remote_path):
-                self.fetch(remote_path, Path(local_path), download)
+            if self.covers(remote_path, local_path):
+                version = functools.partial(stored_version, str(remote_path), is_directory=is_multipart)
+                self.fetch(remote_path, Path(local_path), download, version)
             else:
                 download(local_path)
 
@@ -55,7 +71,7 @@ class SharedInputs:
     def register(self, value: Any) -> None:
         if isinstance(value, FlyteFile | FlyteDirectory):
             if source := getattr(value, "remote_source", None):
-                self._sources.add(str(source).rstrip("/"))
+                self._downloads.add((str(source), str(getattr(value, "_local_path", value.path))))
         elif isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
                 if not isinstance(item, str | int | float):
@@ -63,47 +79,80 @@ class SharedInputs:
         elif dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields"):
             self.register(getattr(value, "__dict__", {}))
 
-    def covers(self, uri: str) -> bool:
-        path = str(uri).rstrip("/")
-        while path and path not in self._sources:
-            path = path.rpartition("/")[0]
-        return bool(path)
+    @contextlib.contextmanager
+    def sharing(self, uri: str) -> Iterator[None]:
+        """For an input that flytekit downloads while it converts it."""
+        self._downloads.add((uri, None))
+        try:
+            yield
+        finally:
+            self._downloads.discard((uri, None))
 
-    def fetch(self, uri: str, target: Path, download: Callable[[str], None]) -> None:
+    def covers(self, uri: str, target: str) -> bool:
+        return not self._downloads.isdisjoint({(str(uri), str(target)), (str(uri), None)})
+
+    def fetch(self, uri: str, target: Path, download: Callable[[str], None], version: Callable[[], str | None]) -> None:
         """If the rank that downloads dies, the kernel frees its lock and the next one begins again."""
-        entry = self._directory / hashlib.sha256(str(uri).encode()).hexdigest()
-        entry.mkdir(parents=True, exist_ok=True)
-        complete, inventory = entry / "complete" / "data", entry / "complete" / "inventory"
-        with open(entry / "lock", "w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-            # Root can write through a read-only link, and a restart must not take that for the input.
-            if not inventory.exists() or inventory.read_text() != repr(_inventory(complete)):
-                shutil.rmtree(complete.parent, ignore_errors=True)
-                complete.parent.mkdir()
-                download(str(complete))
-                inventory.write_text(repr(_inventory(complete)))
-            size = sum(size for _, size, _ in _inventory(complete))
-        place = shutil.copyfile if size <= MAX_COPIED_BYTES else _link
-        if complete.is_dir():
-            shutil.copytree(complete, target, copy_function=place, dirs_exist_ok=True)
-        elif complete.exists():  # Otherwise an empty directory, which object stores do not have.
-            target = target / str(uri).rpartition("/")[2] if target.is_dir() else target
-            target.parent.mkdir(parents=True, exist_ok=True)
-            place(complete, target)
+        entry = self._directory / hashlib.sha256(os.fsencode(uri)).hexdigest()
+        complete = entry / "complete"
+        data, label = complete / "data", complete / "label"
+        with _locked(entry):
+            if (current := version()) is None:
+                return download(str(target))
+            if not label.exists() or label.read_text() != current + input_copies.state_of(data):
+                shutil.rmtree(complete, ignore_errors=True)
+                complete.mkdir()
+                download(str(data))
+                label.write_text(current + input_copies.state_of(data))
+            if not data.exists():  # An empty directory, which object stores do not have.
+                return None
+            target = target / str(uri).rpartition("/")[2] if data.is_file() and target.is_dir() else target
+            takers = {*complete.glob(f"taken-{self._round}-*"), taker := complete / f"taken-{self._round}-{self._rank}"}
+            size = input_copies.size_of(data)
+            to_come = self._ranks - len(takers)
+            if (complete / "linked").exists() or not input_copies.has_room(complete, size * to_come):
+                (complete / "linked").touch()
+                input_copies.link(data, target, uri)
+            elif to_come == 0 and size > MAX_KEPT_BYTES:
+                input_copies.move(data, target)
+                return shutil.rmtree(complete)
+            else:
+                input_copies.copy(data, target)
+            return taker.touch()
 
 
-def _inventory(root: Path) -> list[tuple[str, int, int]]:
-    files = (path for path in sorted([root, *root.rglob("*")]) if path.is_file())
-    return [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    """Excludes threads too: `flock` belongs to the open file, and `lockf` to the process."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with open(directory / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not free it, if another thread has forked meanwhile.
 
 
-def _link(source: str | Path, target: str | Path) -> None:
-    """The target may exist: each of a rank's DataLoader workers fetches to the same path."""
-    draft = f"{target}.{os.getpid()}.draft"
+def stored_version(uri: str, *, is_directory: bool) -> str | None:
+    """Differs whenever the stored bytes do. None where the store will not say, and nothing can be shared."""
+
+    def ask() -> list[dict[str, Any]]:
+        try:
+            store = blobs.filesystem(uri)
+            store.invalidate_cache()
+            return list(store.find(uri, detail=True).values()) if is_directory else [store.info(uri)]
+        except Exception as error:
+            raise classify(error) from None
+
     try:
-        os.chmod(source, 0o444)
-        os.link(source, draft)
-    except OSError:
-        shutil.copyfile(source, draft)
-    os.replace(draft, target)
-    Path(draft).unlink(missing_ok=True)  # Renaming one link of a file onto another leaves both.
+        waiting = functools.partial(slow_section, "the blob store", 2 * OUTAGE_TIMEOUT)
+        objects = ride_out(ask, Outage(f"look at the input {uri.partition('?')[0]}"), uri, waiting)
+    except Unavailable:
+        raise
+    except StoreError:
+        return None
+    versions = [
+        (each["name"], each.get("size"), [str(each[name]) for name in _VERSION_FIELDS if each.get(name)])
+        for each in objects
+    ]
+    return ascii(sorted(versions)) if all(marks for _, _, marks in versions) else None

@@ -2,11 +2,79 @@
 
 from __future__ import annotations
 
-from ..child import Channel
-from . import local_exception
-from .messages import RankAssignment
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+from flytekit import FlyteContext
+from flytekit.bin import entrypoint
+
+from .. import child, supervisor
+from ..early_variables import watch
+from ..early_variables.messages import ImportedUnder
+from . import debugger, local_exception
+from .messages import EXCEPTIONS_VARIABLE, RankAssignment
+from .watching.messages import STACK_SIGNAL
 
 
-def install(assignment: RankAssignment, channel: Channel) -> None:
-    """Called before flytekit's entry point."""
+def install(assignment: RankAssignment, channel: child.Channel) -> None:
+    """Called first in a rank, while its environment is still the one that it was started with."""
+    start_again = _prepare_second_start(assignment, channel)
+    is_local = EXCEPTIONS_VARIABLE in os.environ
     local_exception.forget_earlier(assignment)
+    if is_local:
+        debugger.install()
+    if supervisor.is_guard():
+        _hide_own_buffering()
+    dispatch = entrypoint._dispatch_execute
+
+    def dispatch_in_surroundings(ctx: FlyteContext, load_task: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def load() -> Any:
+            with contextlib.ExitStack() as stack:
+                # For one process no library is imported early, and a local run has its caller's variables.
+                if assignment.launcher != "single" and not is_local:
+                    stack.enter_context(watch.while_task_loads(start_again, lambda v: channel.send(ImportedUnder(v))))
+                task = load_task()
+            if _asks_for_fork(task):
+                _share_working_directory(ctx, assignment)
+            return task
+
+        return dispatch(ctx, load, *args, **kwargs)
+
+    entrypoint._dispatch_execute = dispatch_in_surroundings
+
+
+def _prepare_second_start(assignment: RankAssignment, channel: child.Channel) -> Callable[[list[str]], None]:
+    environment, directory = dict(os.environ), os.getcwd()
+
+    def start_again(variables: list[str]) -> None:
+        print(f"Starting afresh, so that torch and NumPy see {', '.join(variables)}.", file=sys.stderr, flush=True)
+        os.chdir(directory)
+        signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # Until its handler is back, it would kill the rank.
+        channel.start_again(environment, assignment)
+
+    return start_again
+
+
+def _hide_own_buffering() -> None:
+    """This process stays unbuffered, for its last words. Its children buffer as they would without the guard."""
+    with contextlib.suppress(psutil.Error):
+        if "PYTHONUNBUFFERED" not in psutil.Process(os.getppid()).environ():
+            os.environ.pop("PYTHONUNBUFFERED", None)
+
+
+def _asks_for_fork(task: Any) -> bool:
+    mapped = getattr(task, "python_function_task", task)
+    return getattr(getattr(mapped, "task_config", None), "start_method", None) == "fork"
+
+
+def _share_working_directory(ctx: FlyteContext, assignment: RankAssignment) -> None:
+    """The stock plugin's forked ranks inherit one context."""
+    shared = Path(assignment.directory).with_name("working-directory")
+    shared.mkdir(exist_ok=True)
+    ctx.user_space_params._working_directory = str(shared)

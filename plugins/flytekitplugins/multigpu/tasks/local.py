@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,11 +17,16 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.type_engine import TypeEngine
 from flytekit.models.literals import LiteralMap
 
+from .. import wire
+from ..gang.messages import Verdict
+from ..pod import ledger
+from ..rank import local_exception
 from ..rank.messages import EXCEPTIONS_VARIABLE
 from ..settings.job import AGENT_COMMAND, JobRequest
-from . import local_resolver
+from . import callers_copy, local_resolver
+from .callers_copy import ForkedAgent
+from .local_agent import LocalAgent
 
-_RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
 # What an agent tells its own ranks. The caller has these if it is a guarded task.
 _PRIVATE_PREFIX = "_FLYTE_MULTIGPU_"
 _CHECKPOINTS = "_flytecheckpoints"
@@ -58,9 +60,11 @@ def run(
 ) -> LiteralMap:
     """Raises what the task raised, caused by a JobFailed with the diagnosis; or else the JobFailed itself."""
     output_prefix = Path(ctx.file_access.get_random_local_directory())
+    asks_for_fork = job.launcher == "single" or job.start_method == "fork"
+    fork = asks_for_fork and callers_copy.is_possible()
     with tempfile.TemporaryDirectory(prefix="flyte-multigpu-local-") as name:
         directory = Path(name)
-        with FoldedJob(task, fold(job), launcher, ctx, inputs, directory, output_prefix) as folded:
+        with FoldedJob(task, fold(job), launcher, ctx, inputs, directory, output_prefix, fork=fork) as folded:
             agents = [folded.start(index) for index in range(job.min_pods)]
             lead_status = agents[0].wait()
         if (output_prefix / "deck.html").exists():
@@ -89,10 +93,19 @@ class FoldedJob(contextlib.ExitStack):
         *,
         previous: Path | None = None,
         log: IO[str] | None = None,
+        fork: bool = False,
     ) -> None:
-        """`directory` must be private. `previous` is the output prefix of the attempt that this one retries."""
+        """`directory` must be private. `previous` is the output prefix of the attempt that this one retries.
+
+        With `fork`, the ranks are copies of this process.
+        """
         super().__init__()
-        local_resolver.save(task, directory / "task")
+        self._fork = fork
+        if fork:
+            self.enter_context(local_resolver.held(task, directory / "task"))
+        # Health checks run in processes of their own, which load the task from the file.
+        with contextlib.suppress(*([ValueError] if fork and not job.user_checks else [])):
+            local_resolver.save(task, directory / "task")
         (directory / "inputs.pb").write_bytes(inputs.to_flyte_idl().SerializeToString())
         self._job = job
         self._log = log
@@ -113,61 +126,20 @@ class FoldedJob(contextlib.ExitStack):
             **(task.environment or {}),
             EXCEPTIONS_VARIABLE: str(directory),
         }
-        self._agents: list[subprocess.Popen[str]] = []
+        self._agents: list[LocalAgent] = []
 
-    def start(self, index: int, variables: dict[str, str] | None = None) -> subprocess.Popen[str]:
+    def start(self, index: int, variables: dict[str, str] | None = None) -> ForkedAgent | subprocess.Popen[bytes]:
         environment = {**self._environment, **(variables or {})}
-        self._agents.append(self.enter_context(_agent(self._job, index, self._command, environment, self._log)))
-        self.callback(_hang_up, self._agents)
-        return self._agents[-1]
+        environment.update(_own_gpus(self._job, index, environment))
+        agent = LocalAgent([f"--folded-index={index}", *self._command], environment, self._log, fork=self._fork)
+        self._agents.append(agent)
+        self.callback(agent.stop)
+        self.callback(self._hang_up)
+        return agent.process
 
-
-@contextlib.contextmanager
-def _agent(
-    job: JobRequest, index: int, command: list[str], environment: dict[str, str], log: IO[str] | None
-) -> Iterator[subprocess.Popen[str]]:
-    """The agent stops when its input closes, so it also does if this process is killed."""
-    process = subprocess.Popen(
-        [sys.executable, "-c", _RUN_CLI, "pod", f"--folded-index={index}", *command],
-        env={**environment, **_own_gpus(job, index, environment)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        encoding="utf-8",
-        errors="replace",
-        start_new_session=True,
-    )
-    # Through sys.stdout, which in a notebook is not descriptor 1.
-    relays = [
-        threading.Thread(target=_relay, args=pair, daemon=True)
-        for pair in ((process.stdout, log or sys.stdout), (process.stderr, log or sys.stderr))
-    ]
-    for relay in relays:
-        relay.start()
-    try:
-        yield process
-    finally:
-        _hang_up([process])
-        try:
-            process.wait()
-        finally:  # A second Ctrl-C.
-            process.kill()
-        for relay in relays:
-            relay.join(timeout=5)
-
-
-def _hang_up(agents: list[subprocess.Popen[str]]) -> None:
-    for agent in agents:
-        if agent.stdin:
-            agent.stdin.close()
-
-
-def _relay(source: IO[str], target: IO[str]) -> None:
-    with source:
-        for line in source:
-            with contextlib.suppress(OSError, ValueError):
-                target.write(line)
-                target.flush()
+    def _hang_up(self) -> None:
+        for agent in self._agents:
+            agent.hang_up()
 
 
 def _own_gpus(job: JobRequest, index: int, environment: dict[str, str]) -> dict[str, str]:
@@ -187,7 +159,7 @@ def _result(output_prefix: Path, directory: Path, lead_status: int) -> LiteralMa
     if (output_prefix / "error.pb").exists():
         error = errors_pb2.ErrorDocument.FromString((output_prefix / "error.pb").read_bytes()).error
         diagnosis = JobFailed(f"{error.code}: {error.message}", error.code)
-        if original := _original_exception(directory, error.message):
+        if original := _original_exception(output_prefix, directory):
             raise original from diagnosis
         raise diagnosis
     if (output_prefix / "outputs.pb").exists():
@@ -199,11 +171,8 @@ def _result(output_prefix: Path, directory: Path, lead_status: int) -> LiteralMa
     raise JobFailed(f"The agent ended with status {lead_status} and left no verdict. Its log is above.")
 
 
-def _original_exception(directory: Path, diagnosis: str) -> Exception | None:
-    """The exception of the rank that the diagnosis names as having raised."""
-    with contextlib.suppress(Exception):
-        word, rank, _, _, _, verb, _ = diagnosis.split(maxsplit=6)
-        if (word, verb) == ("rank", "raised"):
-            original: Exception = pickle.loads((directory / rank).read_bytes())
-            return original
+def _original_exception(output_prefix: Path, directory: Path) -> Exception | None:
+    with contextlib.suppress(OSError, wire.BadMessage):
+        verdict = wire.decode_as(Verdict, (output_prefix / ledger.DIRECTORY / "verdict.json").read_bytes())
+        return local_exception.take(directory, verdict.failure) if verdict.failure else None
     return None

@@ -1,7 +1,8 @@
-"""How the ranks of a local run get the task: by import where that gives the same task, and otherwise by pickle."""
+"""How the ranks of a local run get the task: from memory in a fork, else by import or by pickle."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import linecache
@@ -9,6 +10,7 @@ import marshal
 import pickle
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ import cloudpickle
 from flytekit import PythonFunctionTask
 
 RESOLVER = f"{__name__}.resolver"
+
+_held: dict[str, PythonFunctionTask[Any]] = {}
 
 
 class _SourceKeepingPickler(cloudpickle.Pickler):
@@ -30,6 +34,16 @@ class _SourceKeepingPickler(cloudpickle.Pickler):
             return super().reducer_override(value)
         self.sources[value.co_filename] = linecache.getlines(value.co_filename)
         return marshal.loads, (marshal.dumps(value),)
+
+
+@contextlib.contextmanager
+def held(task: PythonFunctionTask[Any], file: Path) -> Iterator[None]:
+    """A fork that is made inside the block gets the very same task in place of `file`."""
+    _held[str(file)] = task
+    try:
+        yield
+    finally:
+        del _held[str(file)]
 
 
 def save(task: PythonFunctionTask[Any], file: Path) -> None:
@@ -64,6 +78,8 @@ def _import_root(module_name: str, file: str | None) -> str | None:
 
 class _Resolver:
     def load_task(self, loader_args: list[str]) -> Any:
+        if loader_args[0] in _held:
+            return _held[loader_args[0]]
         # The caller wrote this file, in a directory that only the same user can read.
         path, sources, task = pickle.loads(Path(loader_args[0]).read_bytes())
         for name, lines in sources.items():

@@ -104,8 +104,8 @@ def start_method(value: object) -> StartMethod | None:
     if isinstance(value, DefaultText):
         return None
     if value not in ("forkserver", "fork", "spawn"):
-        raise ValueError(f'start_method must be "forkserver", "fork" (the same here) or "spawn", not {value!r}')
-    return "spawn" if value == "spawn" else "forkserver"
+        raise ValueError(f'start_method must be "forkserver", "fork" or "spawn", not {value!r}')
+    return "spawn" if value == "spawn" else "fork" if value == "fork" else "forkserver"
 
 
 def with_limit(request: JobRequest, name: str, value: Any, source: str) -> JobRequest:

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from flytekit.models.task import Container
 from .. import supervisor
 from ..settings.job import VERDICT_TIME
 from ..settings.timeouts import Limits
-from . import kubeflow, local
+from . import inspection, kubeflow, local
 from .command import SupervisedContainer, arrange
 from .options import Supervision
 
@@ -78,16 +79,25 @@ class SupervisedTask(PythonFunctionTask[Any]):
             return supervisor.is_present() and not supervisor.is_guard()
         return supervisor.runs_a_gang()
 
+    def _tool_that_needs_this_process(self) -> str | None:
+        """A mock must record its calls, and a debugger must stop, in the caller. A task of one process can oblige."""
+        return inspection.tool_in_use() if self.job.launcher == "single" else None
+
     def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
         # flytekit.testing puts a function of its own on the instance, and leaves the class's method there afterwards.
         is_mocked = not inspect.ismethod(self.execute)
         if self._is_supervised() or is_mocked:
             return super().dispatch_execute(ctx, input_literal_map)
+        if tool := self._tool_that_needs_this_process():
+            print(
+                f"[multigpu] {self.name} runs in this process, without limits, for the sake of {tool}.", file=sys.stderr
+            )
+            return super().dispatch_execute(ctx, input_literal_map)
         return local.run(self, self.job, self.launcher_command(), ctx, input_literal_map)
 
     def execute(self, **kwargs: Any) -> Any:
         """Outside a rank this is reached only by a local `map_task`, which passes Python values."""
-        if self._is_supervised():
+        if self._is_supervised() or self._tool_that_needs_this_process():
             return super().execute(**kwargs)
         ctx = FlyteContextManager.current_context()
         return local.to_values(self, ctx, self.dispatch_execute(ctx, local.to_literals(self, ctx, kwargs)))
