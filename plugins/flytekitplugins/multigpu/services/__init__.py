@@ -7,7 +7,16 @@ from ..outputs.service import Collecting
 from ..pod.service import Service
 from .checking import Checking
 from .checkpointing import Checkpointing
+from .early_variables import EarlyVariables
 from .reporting import Reporting
 from .watching import Watching
 
-SERVICES: tuple[type[Service], ...] = (Watching, Checking, Checkpointing, Collecting, Leftovers, Reporting)
+SERVICES: tuple[type[Service], ...] = (
+    Watching,
+    Checking,
+    Checkpointing,
+    Collecting,
+    Leftovers,
+    Reporting,
+    EarlyVariables,
+)
