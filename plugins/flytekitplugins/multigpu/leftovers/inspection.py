@@ -258,6 +258,8 @@ class Inspection:
             f.path in seen.uses or f.path in self.caches for f in self.within(leftover)
         ):
             return False
+        if leftover.is_folder and leftover.path in self._history.random_names and leftover.path not in self._children:
+            return False  # Libraries leave such a folder in every round.
         # A child process may have tested for it unseen, and left it out of its work.
         is_seen = not self._acts["starts"] or self._is_unique(leftover.path)
         return is_seen and leftover.first_size is None and self._history.may_move(leftover)
