@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from flytekit import FlyteContextManager
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 
 from ..sections import slow_section
-from ..storage import blobs
-from ..storage.errors import StoreError, Unavailable, classify
+from ..storage.errors import outage_behind, redact
 from ..storage.outage import OUTAGE_TIMEOUT, Outage, ride_out
 from . import input_copies, torch_inputs
 from .messages import RankAssignment
@@ -136,20 +136,18 @@ def _locked(directory: Path) -> Iterator[None]:
 def stored_version(uri: str, *, is_directory: bool) -> str | None:
     """Differs whenever the stored bytes do. None where the store will not say, and nothing can be shared."""
 
-    def ask() -> list[dict[str, Any]]:
+    def ask() -> list[dict[str, Any]] | None:
         try:
-            store = blobs.filesystem(uri)
+            store = FlyteContextManager.current_context().file_access.get_filesystem_for_path(uri)
             store.invalidate_cache()
             return list(store.find(uri, detail=True).values()) if is_directory else [store.info(uri)]
         except Exception as error:
-            raise classify(error) from None
+            if outage := outage_behind(error):
+                raise outage from None
+            return None  # The download itself says what is wrong, or succeeds without credentials.
 
-    try:
-        waiting = functools.partial(slow_section, "the blob store", 2 * OUTAGE_TIMEOUT)
-        objects = ride_out(ask, Outage(f"look at the input {uri.partition('?')[0]}"), uri, waiting)
-    except Unavailable:
-        raise
-    except StoreError:
+    waiting = functools.partial(slow_section, "the blob store", 2 * OUTAGE_TIMEOUT)
+    if (objects := ride_out(ask, Outage(f"look at the input {redact(uri)}"), uri, waiting)) is None:
         return None
     versions = [
         (each["name"], each.get("size"), [str(each[name]) for name in _VERSION_FIELDS if each.get(name)])
