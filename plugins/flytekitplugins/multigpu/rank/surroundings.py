@@ -19,7 +19,7 @@ from ..early_variables import watch
 from ..early_variables.messages import ImportedUnder
 from . import debugger, local_exception
 from .messages import EXCEPTIONS_VARIABLE, RankAssignment
-from .watching.messages import STACK_SIGNAL
+from .watching.messages import DOORBELL, STACK_SIGNAL
 
 
 def install(assignment: RankAssignment, channel: child.Channel) -> None:
@@ -55,6 +55,7 @@ def _prepare_second_start(assignment: RankAssignment, channel: child.Channel) ->
     def start_again(variables: list[str]) -> None:
         print(f"Starting afresh, so that torch and NumPy see {', '.join(variables)}.", file=sys.stderr, flush=True)
         os.chdir(directory)
+        Path(assignment.directory, DOORBELL).unlink(missing_ok=True)
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # Until its handler is back, it would kill the rank.
         channel.start_again(environment, assignment)
 
