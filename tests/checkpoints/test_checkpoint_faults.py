@@ -79,7 +79,8 @@ def seeded_training(disturbed: bool) -> str:
     return json.dumps([parameter.tolist() for parameter in model.parameters()])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_five_faults_end_with_the_weights_of_an_undisturbed_run(jobs, config):
     undisturbed = jobs.start(seeded_training, config(nproc_per_node=2), {"disturbed": False}).result()
     timeouts = Timeouts(hang=4, collective=120, node_lost=10)
@@ -99,7 +100,7 @@ def test_five_faults_end_with_the_weights_of_an_undisturbed_run(jobs, config):
     assert len(job.run.execution.attempts) == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_both_apis_pass_attempts_that_saved_nothing(jobs):
     """flyteorg/flyte#2894. Attempt 1 dies before any rank runs, and attempt 2 in the middle of its saves."""
 

@@ -63,7 +63,7 @@ def test_lightning_with_the_wrong_node_count_fails_once(jobs):
     assert "Restarting" not in job.logs()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_transformers_trainer_fine_tunes_distilgpt2(run_example, tmp_path):
     from huggingface_hub import snapshot_download
 

@@ -104,7 +104,7 @@ def test_the_variable_guards_a_task_that_is_serialized_as_before(jobs, function)
     assert error.code == "RankHung" and "# never heard of it" in error.message.splitlines()[1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_variable_guards_dynamic_and_map_tasks(jobs):
     mapped = """
 @flytekit.task

@@ -175,7 +175,8 @@ def test_horovods_mismatch_and_its_endless_reset_loop(jobs):
     assert re.search("Mismatched collectives: rank 0 .* 'loss-0' .*; rank 1 .* 'loss-1'", job.logs())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_a_rank_that_never_joins(jobs, config):
     def late():
         if own_rank() == 1:

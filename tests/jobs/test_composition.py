@@ -21,7 +21,7 @@ def times_world_size(x: int) -> int:
 
 
 @needs_root
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_children_of_a_dynamic_fetch_the_same_bundle(jobs):
     def parent() -> int:
         value = 1

@@ -95,7 +95,7 @@ def probe(label: str) -> None:
     shared(f"{label}-{Gang().rank}").write_text(json.dumps({"environment": environment}))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_environment_is_horovodruns(jobs):
     launcher = [SCRIPTS / "horovodrun", "--gloo", "--disable-cache", "-np", "4", "-H", "127.0.0.1:4", sys.executable]
     outer = run_stock(jobs, probe, [launcher])

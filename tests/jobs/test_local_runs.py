@@ -132,7 +132,7 @@ def test_stopping_a_script_leaves_nothing(tmp_path, number):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_task_from_a_notebook_cell(tmp_path):
     cells = [
         "from flytekit import task\nfrom flytekitplugins.multigpu import ElasticTorch\nimport os\nFACTOR = 7",

@@ -63,7 +63,7 @@ def test_a_log_that_is_written_before_the_checkpoint_is_loaded_stays(jobs):
     assert job.result().split() == ["starting", "0", "1", "starting", "2"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_trainer_resumes_from_its_own_folder_and_lightning_starts_over(jobs):
     def train() -> str:
         import lightning
