@@ -30,7 +30,7 @@ test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 # The blob store's contract, on every emulator. `make test` runs it on a folder and on moto.
 test-stores: $(TOOLS)/.installed $(STORE_TOOLS)/.azurite $(STORE_TOOLS)/.gcs .venv/.dev bytecode
 	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin STORE_TOOLS=$(CURDIR)/$(STORE_TOOLS) \
-		CONTRACT_STORES="folder moto minio minio_tls azurite fake_gcs" $(BIN)/pytest tests/storage/test_contract.py $(ARGS)
+		CONTRACT_STORES="folder moto minio minio_tls azurite fake_gcs" $(BIN)/pytest --slow tests/storage/test_contract.py $(ARGS)
 
 # About an hour and a half, half an hour of it watching an agent. scale.py and soak.py need root.
 FIGURES := build/figures.json

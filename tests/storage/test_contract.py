@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ from flytekitplugins.multigpu.storage.connections import new_filesystem
 from flytekitplugins.multigpu.storage.errors import Changed, Missing, Refused
 
 MIB = 2**20
+PART_SIZES = [(bucket.Bucket, "part_size"), (bucket.Bucket, "download_part_size"), (gcs.Gcs, "part_size")]
 ODD_NAMES = [
     "a*b",
     "[ab]",
@@ -34,7 +36,7 @@ ODD_NAMES = [
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    for owner, name in (bucket.Bucket, "part_size"), (bucket.Bucket, "download_part_size"), (gcs.Gcs, "part_size"):
+    for owner, name in PART_SIZES:
         monkeypatch.setattr(owner, name, 5 * MIB)  # The least that S3 takes.
 
 
@@ -93,7 +95,7 @@ def test_odd_names_are_plain_text(prefix, tmp_path):
 
 def test_of_many_who_create_one_wins(prefix, kind, monkeypatch):
     assert blobs.creates_atomically(prefix)
-    if kind != "moto":  # It checks a condition and writes in two steps.
+    if kind != "moto":  # It makes no promise about concurrent requests.
         assert len({*at_once(lambda number: blobs.create(f"{prefix}/race", b"%d" % number))}) == 1
     blobs.write(uri := f"{prefix}/verdict", b"first")
     reads = iter([lambda _: None, blobs.read])  # The other's write lands just after this one has looked.
@@ -121,7 +123,7 @@ def test_replace_needs_the_current_version(prefix, monkeypatch):
 
 def test_of_many_who_replace_one_wins(prefix, kind):
     if kind == "moto":
-        pytest.skip("moto checks a condition and writes in two steps")
+        pytest.skip("moto makes no promise about concurrent requests")
     blobs.write(uri := f"{prefix}/lease", b"first")
     version = blobs.read_with_version(uri)[1]
 
@@ -183,6 +185,21 @@ def test_a_fault_of_the_local_file_is_no_fault_of_the_store(prefix, large, tmp_p
     with pytest.raises(OSError, match="became shorter"):
         blobs.upload(large, f"{prefix}/cut")
     assert blobs.names(prefix) == ["file"]
+
+
+@pytest.mark.slow
+def test_no_whole_part_is_held_in_memory(prefix, large, tmp_path, monkeypatch):
+    for owner, name in PART_SIZES:
+        monkeypatch.setattr(owner, name, 64 * MIB)
+    blobs.upload(large, f"{prefix}/file")  # Loads the libraries.
+    os.truncate(large, 96 * MIB)
+    tracemalloc.start()
+    try:
+        blobs.upload(large, f"{prefix}/file")
+        blobs.download(f"{prefix}/file", tmp_path / "back")
+        assert tracemalloc.get_traced_memory()[1] < 64 * MIB
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_content_type_is_stored(prefix, kind):

@@ -155,10 +155,10 @@ def test_credentials_that_come_late_are_used(server, monkeypatch, tmp_path):
 
 def test_a_failed_part_is_sent_again_and_a_stalled_one_ends_the_upload(server, file, monkeypatch):
     os.truncate(file, 40 * MIB)
-    failures, sent = [(503, "SlowDown")], []
-    server.answer = lambda request: failures.pop() if failures and "partNumber=2" in request.path else None
+    failures, sent = dict.fromkeys(["uploads", "partNumber=2&uploadId=1", "uploadId=1"], (503, "SlowDown")), []
+    server.answer = lambda request: failures.pop(request.path.partition("?")[2], None)
     blobs.upload(file, "s3://bucket/a", sent.append)
-    assert (failures, sum(sent)) == ([], 40 * MIB)
+    assert (failures, sum(sent)) == ({}, 40 * MIB)
 
     released, methods, sent = threading.Event(), [], []
     server.on_headers = lambda request: released.wait() if request.command == "PUT" else methods.append(request.command)

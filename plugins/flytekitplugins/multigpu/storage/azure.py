@@ -63,7 +63,7 @@ class Azure(Bucket):
             return
         token = secrets.token_hex(20)
         blocks = self.move(transfer, transfer.parts(self.part_size), send)
-        self.request(commit())  # Azure has no abort: it drops blocks that are not committed within a week.
+        self.step(commit)  # Azure has no abort: it drops blocks that are not committed within a week.
 
     async def size_and_version(self, uri: str) -> tuple[int, str]:
         about = await self._blob(uri).get_blob_properties(**_ONE_TRY)

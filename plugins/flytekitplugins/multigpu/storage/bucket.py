@@ -51,7 +51,7 @@ class Bucket(Store):
             await self.receive(uri, version, part)
             part.check_received()
 
-        size, version = self.request(self.size_and_version(uri))
+        size, version = self.step(lambda: self.size_and_version(uri))
         transfer.open_to_write(size)
         try:
             self.move(transfer, transfer.parts(self.download_part_size), receive)
@@ -60,6 +60,10 @@ class Bucket(Store):
 
     def request(self, request: Awaitable[T], timeout: float = _REQUEST_TIMEOUT) -> T:
         return self._wait(asyncio.wait_for(request, timeout))
+
+    def step(self, request: Callable[[], Awaitable[T]]) -> T:
+        """A request that begins or ends a transfer."""
+        return self.request(_with_retries(request))
 
     def abort(self, request: Awaitable[object]) -> None:
         with contextlib.suppress(StoreError):
@@ -117,21 +121,17 @@ async def _move_all(transfer: Transfer, parts: Sequence[Part], move: Callable[[P
     results: dict[int, T] = {}
     waiting = iter(parts)
 
-    async def with_retries(part: Part) -> T:
-        for pause in _PART_PAUSES:
-            try:
-                return await move(part)
-            except Exception as error:
-                if transfer.fault or not isinstance(classify(error), Unavailable):
-                    raise
-            await asyncio.sleep(pause)
-            part.seek(0)
+    async def from_the_start(part: Part) -> T:
+        if transfer.fault:
+            raise transfer.fault
+        part.seek(0)
         return await move(part)
 
     async def work() -> None:
         for part in waiting:
             async with _process_slots(asyncio.get_running_loop()):
-                results[part.number] = await _while_it_moves(part, with_retries(part))
+                tries = _with_retries(functools.partial(from_the_start, part))
+                results[part.number] = await _while_it_moves(part, tries)
 
     workers = [asyncio.ensure_future(work()) for _ in parts[:_PARTS_PER_TRANSFER]]
     try:
@@ -139,6 +139,17 @@ async def _move_all(transfer: Transfer, parts: Sequence[Part], move: Callable[[P
     finally:
         await _cancel(workers)
     return [results[part.number] for part in parts]
+
+
+async def _with_retries(request: Callable[[], Awaitable[T]]) -> T:
+    for pause in _PART_PAUSES:
+        try:
+            return await request()
+        except Exception as error:
+            if not isinstance(classify(error), Unavailable):
+                raise
+        await asyncio.sleep(pause)
+    return await request()
 
 
 async def _while_it_moves(part: Part, work: Awaitable[T]) -> T:

@@ -63,8 +63,9 @@ class Gcs(Bucket):
         if transfer.size <= self.part_size:
             self.move(transfer, [transfer.whole()], send_whole)
             return
-        about = aiohttp.JsonPayload({"name": split(uri)[1], "contentType": BINARY})
-        session = self.request(self._begin(uri, {"uploadType": "resumable"}, about))[0]["Location"]
+        about = {"name": split(uri)[1], "contentType": BINARY}
+        begun, _ = self.step(lambda: self._begin(uri, {"uploadType": "resumable"}, aiohttp.JsonPayload(about)))
+        session = begun["Location"]
         try:
             for part in transfer.parts(self.part_size):  # GCS takes them only in order.
                 self.move(transfer, [part], send)

@@ -56,7 +56,7 @@ class S3(Bucket):
         if transfer.size <= self.part_size:
             self.move(transfer, [transfer.whole()], lambda part: self._send("put_object", uri, part))
             return
-        upload = {"UploadId": self.request(self._call("create_multipart_upload", uri))["UploadId"]}
+        upload = {"UploadId": self.step(lambda: self._call("create_multipart_upload", uri))["UploadId"]}
         try:
             answers = self.move(
                 transfer,
@@ -64,7 +64,7 @@ class S3(Bucket):
                 lambda part: self._send("upload_part", uri, part, PartNumber=part.number, **upload),
             )
             parts = [{"PartNumber": number, "ETag": answer["ETag"]} for number, answer in enumerate(answers, 1)]
-            self.request(self._call("complete_multipart_upload", uri, MultipartUpload={"Parts": parts}, **upload))
+            self.step(lambda: self._call("complete_multipart_upload", uri, MultipartUpload={"Parts": parts}, **upload))
         except BaseException:
             self.abort(self._call("abort_multipart_upload", uri, **upload))
             raise
