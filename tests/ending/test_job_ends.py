@@ -6,6 +6,7 @@ import pytest
 
 from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
+from flytekitplugins.multigpu.pod.exit_timing import QUIET_TIME
 from toolkit import wait_for
 
 
@@ -29,7 +30,7 @@ def test_flyte_reads_the_error_of_a_preempted_lead(jobs):
     lead, follower = job.pod("worker-0"), job.pod("worker-1")
     time.sleep(1 - time.time() % 1)
     lead.evict()
-    assert seconds_of_quiet(job) > 1
+    assert seconds_of_quiet(job) >= QUIET_TIME  # A busy machine alone can delay an exit by a second.
     assert job.error().code == "Preempted"
     assert (lead.exit_codes, follower.exit_codes) == ([0], [0])
 
