@@ -7,11 +7,10 @@ import time
 
 import click
 
-from flytekitplugins.multigpu import wire
-from flytekitplugins.multigpu.gang import actions
-from flytekitplugins.multigpu.gang import messages as m
-from flytekitplugins.multigpu.gang.coordinator import Coordinator
-from flytekitplugins.multigpu.gang.hangs.reports import WORLD, Inquire, Pulse, RankState, Stack, Testimony, Wait
+from flytekitplugins.multigpu.coordinator.coordinator import Coordinator
+from flytekitplugins.multigpu.hangs.core.reports import WORLD, Inquire, Pulse, RankState, Stack, Testimony, Wait
+from flytekitplugins.multigpu.protocol import actions, wire
+from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.settings.job import JobRequest
 from flytekitplugins.multigpu.settings.platform import resolve
 

@@ -8,12 +8,12 @@ import signal
 import time
 from pathlib import Path
 
-from flytekitplugins.multigpu.gang.hangs.reports import Wait
-from flytekitplugins.multigpu.gang.messages import RankFinished
-from flytekitplugins.multigpu.rank.messages import RankAssignment
-from flytekitplugins.multigpu.rank.watching import stacks
-from flytekitplugins.multigpu.rank.watching.progress import Progress
-from flytekitplugins.multigpu.rank.watching.reporter import Reporter
+from flytekitplugins.multigpu.hangs.core.reports import Wait
+from flytekitplugins.multigpu.hangs.rank import stacks
+from flytekitplugins.multigpu.hangs.rank.progress import Progress
+from flytekitplugins.multigpu.hangs.rank.reporter import Reporter
+from flytekitplugins.multigpu.protocol.messages import RankFinished
+from flytekitplugins.multigpu.protocol.rank_messages import RankAssignment
 
 
 def main(channel):
@@ -41,7 +41,7 @@ def main(channel):
 
 if __name__ == "__main__":
     from flytekitplugins.multigpu import cli
-    from flytekitplugins.multigpu.pod import preparation, ranks
+    from flytekitplugins.multigpu.agent import preparation, ranks
 
     ranks._RANK_ENTRY, preparation._RANK_MODULES = "light_pod", ("light_pod",)
     cli.main()

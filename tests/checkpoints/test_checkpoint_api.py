@@ -130,7 +130,7 @@ def test_an_upload_that_is_refused_does_not_hold_up_the_job(jobs):
 
 def test_waiting_for_the_store_is_no_hang(jobs):
     def patient() -> str:
-        from flytekitplugins.multigpu.checkpoints.attempts import grace_uri
+        from flytekitplugins.multigpu.checkpoints.core.attempts import grace_uri
 
         prefix = f"{flytekit.current_context().raw_output_prefix}/_flytecheckpoints"
         if count_run() == 0:

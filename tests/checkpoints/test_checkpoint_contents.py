@@ -8,11 +8,11 @@ import time
 import pytest
 
 from checkpoint_kit import World, contents, tree
-from flytekitplugins.multigpu.checkpoints import files, volumes
-from flytekitplugins.multigpu.checkpoints.attempts import Attempt
-from flytekitplugins.multigpu.checkpoints.keeper import Incomplete
-from flytekitplugins.multigpu.checkpoints.messages import Found
-from flytekitplugins.multigpu.checkpoints.session import PlainTask
+from flytekitplugins.multigpu.checkpoints.core import files, volumes
+from flytekitplugins.multigpu.checkpoints.core.attempts import Attempt
+from flytekitplugins.multigpu.checkpoints.core.messages import Found
+from flytekitplugins.multigpu.checkpoints.core.pod_checkpoints import Incomplete
+from flytekitplugins.multigpu.checkpoints.rank.session import PlainTask
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from flytekitplugins.multigpu.rank import collectives
+from flytekitplugins.multigpu.hangs.rank import collectives
 from toolkit import Gang
 
 

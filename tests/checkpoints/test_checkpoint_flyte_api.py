@@ -11,9 +11,9 @@ import pytest
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.exceptions.user import FlyteRecoverableException
 
-from flytekitplugins.multigpu.checkpoints.attempts import Attempt
-from flytekitplugins.multigpu.checkpoints.format import root_of
-from flytekitplugins.multigpu.rank.flyte_checkpoint import RankCheckpoint
+from flytekitplugins.multigpu.adapters.flyte1.checkpoint import RankCheckpoint
+from flytekitplugins.multigpu.checkpoints.core.attempts import Attempt
+from flytekitplugins.multigpu.checkpoints.core.format import root_of
 from flytekitplugins.multigpu.settings.timeouts import Limits
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from checkpoint_kit import Pod, World, contents, intercept, tree, whole
-from flytekitplugins.multigpu.checkpoints import files
-from flytekitplugins.multigpu.checkpoints.attempts import Attempt, grace_note, grace_uri
-from flytekitplugins.multigpu.checkpoints.format import Name, Unusable, root_of
-from flytekitplugins.multigpu.checkpoints.transfer import Transfer
+from flytekitplugins.multigpu.checkpoints.core import files
+from flytekitplugins.multigpu.checkpoints.core.attempts import Attempt, grace_note, grace_uri
+from flytekitplugins.multigpu.checkpoints.core.format import Name, Unusable, root_of
+from flytekitplugins.multigpu.checkpoints.core.transfer import Transfer
 from flytekitplugins.multigpu.storage import blobs, outage
 from flytekitplugins.multigpu.storage.errors import Unavailable
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from flytekitplugins.multigpu.checkpoints import messages as c
-from flytekitplugins.multigpu.checkpoints.tally import WAIT_WITHOUT_COLLECTIVES as WAIT
-from flytekitplugins.multigpu.checkpoints.tally import Tally, is_further
-from flytekitplugins.multigpu.rank.collectives import Meetings
+from flytekitplugins.multigpu.checkpoints.core import messages as c
+from flytekitplugins.multigpu.checkpoints.core.grouping import WAIT_WITHOUT_COLLECTIVES as WAIT
+from flytekitplugins.multigpu.checkpoints.core.grouping import Tally, is_further
+from flytekitplugins.multigpu.hangs.rank.collectives import Meetings
 
 
 class Job:

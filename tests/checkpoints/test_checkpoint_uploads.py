@@ -6,8 +6,8 @@ import time
 import pytest
 
 from checkpoint_kit import World, contents, intercept
-from flytekitplugins.multigpu.checkpoints.messages import SaveId, SaveIsWhole
-from flytekitplugins.multigpu.checkpoints.uploads import Uploads
+from flytekitplugins.multigpu.checkpoints.agent.uploads import Uploads
+from flytekitplugins.multigpu.checkpoints.core.messages import SaveId, SaveIsWhole
 from flytekitplugins.multigpu.storage import outage
 from flytekitplugins.multigpu.storage.errors import Unavailable
 

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from flytekitplugins.multigpu import SafeHorovod, checkpoints
-from flytekitplugins.multigpu.checkpoints import horovod_state
-from flytekitplugins.multigpu.checkpoints.horovod_files import Commit, CommitFiles
+from flytekitplugins.multigpu.checkpoints.rank import horovod_state
+from flytekitplugins.multigpu.checkpoints.rank.horovod_files import Commit, CommitFiles
 from toolkit import count_run, shared
 
 

@@ -6,10 +6,10 @@ import pynvml
 import pytest
 
 from checks.fake_nvml import GIB, Library
-from flytekitplugins.multigpu.checks import catalogue, nvml, xid
-from flytekitplugins.multigpu.checks.base import Context
-from flytekitplugins.multigpu.checks.worker import run_built_in
-from flytekitplugins.multigpu.services.watching import gpu_probe
+from flytekitplugins.multigpu.hangs.agent import gpu_probe
+from flytekitplugins.multigpu.health.checks import catalogue, nvml, xid
+from flytekitplugins.multigpu.health.checks.base import Context
+from flytekitplugins.multigpu.health.checks.worker import run_built_in
 
 FIRST, SECOND = "GPU-0000aaaa", "GPU-1111aaaa"
 

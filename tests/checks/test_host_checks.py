@@ -14,9 +14,9 @@ import numpy
 import pytest
 import torch
 
-from flytekitplugins.multigpu.checks import custom, infiniband, stand_in
-from flytekitplugins.multigpu.checks.base import Context
-from flytekitplugins.multigpu.checks.worker import run_built_in
+from flytekitplugins.multigpu.health.checks import custom, infiniband, stand_in
+from flytekitplugins.multigpu.health.checks.base import Context
+from flytekitplugins.multigpu.health.checks.worker import run_built_in
 
 
 def test_matmul_notices_one_wrong_entry(monkeypatch):
@@ -93,7 +93,7 @@ def test_a_built_in_check_that_breaks_warns_with_the_trace(monkeypatch):
 
 def test_a_built_in_check_whose_package_is_absent_is_skipped(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
-    monkeypatch.delitem(sys.modules, "flytekitplugins.multigpu.checks.gpu_present", raising=False)
+    monkeypatch.delitem(sys.modules, "flytekitplugins.multigpu.health.checks.gpu_present", raising=False)
     assert run_built_in("gpu-present", Context()).status == "skipped"
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.multigpu.gang import pairing
+from flytekitplugins.multigpu.health.core import pairing
 
 
 @st.composite

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from flytekitplugins.multigpu import ElasticTorch
-from flytekitplugins.multigpu.checks import nvml, xid
-from flytekitplugins.multigpu.checks.base import Context
-from flytekitplugins.multigpu.checks.worker import run_built_in
+from flytekitplugins.multigpu.health.checks import nvml, xid
+from flytekitplugins.multigpu.health.checks.base import Context
+from flytekitplugins.multigpu.health.checks.worker import run_built_in
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 

@@ -5,12 +5,12 @@ import collections
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch
-from flytekitplugins.multigpu.failure import Failure
-from flytekitplugins.multigpu.gang import health, vetting
-from flytekitplugins.multigpu.gang import messages as m
+from flytekitplugins.multigpu.health.core import gate, messages
+from flytekitplugins.multigpu.protocol import messages as m
+from flytekitplugins.multigpu.protocol.failure import Failure
 from simulation import SimulatedPod, Simulation
 
-BAD = (health.Finding("fail", "GPU 0 is lost", "repair it.", "gpu-present"),)
+BAD = (messages.Finding("fail", "GPU 0 is lost", "repair it.", "gpu-present"),)
 
 
 class CheckingPod(SimulatedPod):
@@ -20,7 +20,7 @@ class CheckingPod(SimulatedPod):
 
     def report(self, answers=0):
         failures = BAD if self.index in self.world.failing else ()
-        return health.Checked(failures, answers, self.world.backend, 0.1 if self.index in self.world.slow else 0.01)
+        return messages.Checked(failures, answers, self.world.backend, 0.1 if self.index in self.world.slow else 0.01)
 
     def say(self, message):
         if isinstance(message, m.Ready):
@@ -33,16 +33,16 @@ class CheckingPod(SimulatedPod):
         world.heard[type(message)].append(self.index)
         if (self.index, type(message)) in world.ignored:
             return
-        if isinstance(message, health.CheckAgain):
+        if isinstance(message, messages.CheckAgain):
             self.say(self.report(message.id))
-        elif isinstance(message, health.Listen | health.PrepareMeeting):
-            self.say(health.Probed(message.id, port=1))
-        elif isinstance(message, health.Dial):
+        elif isinstance(message, messages.Listen | messages.PrepareMeeting):
+            self.say(messages.Probed(message.id, port=1))
+        elif isinstance(message, messages.Dial):
             lost = [peer.index for peer in message.peers if {self.index, peer.index} in world.cut]
-            self.say(health.Probed(message.id, unreachable=dict.fromkeys(map(str, lost), "no answer")))
-        elif isinstance(message, health.Meet):
+            self.say(messages.Probed(message.id, unreachable=dict.fromkeys(map(str, lost), "no answer")))
+        elif isinstance(message, messages.Meet):
             error = "no route" if {self.index, message.host.index} & world.bad_fabric else ""
-            self.say(health.Probed(message.id, seconds=0.01, error=error))
+            self.say(messages.Probed(message.id, seconds=0.01, error=error))
 
 
 class World(Simulation):
@@ -84,14 +84,14 @@ def test_all_fail_although_one_comes_late():
     failure = world.refused()
     assert not failure.recoverable and not world.starts and world.now == 10
     assert all(f"pod job-worker-{index}, check gpu-present: GPU 0 is lost" in failure.text() for index in range(3))
-    assert not {health.CheckAgain, health.Listen} & world.heard.keys()
+    assert not {messages.CheckAgain, messages.Listen} & world.heard.keys()
 
 
 def test_a_pod_that_never_comes_does_not_hold_up_the_verdict():
     world = World(ElasticTorch(nnodes=3), failing={0, 1}, absent={2})
     failure = world.refused()
     assert failure.recoverable and "No findings from job-worker-2" in failure.text()
-    assert world.now <= vetting.ROLL_CALL + 1
+    assert world.now <= gate.ROLL_CALL + 1
 
 
 @pytest.mark.parametrize("nnodes", [1, 3])
@@ -131,16 +131,16 @@ def test_a_spare_makes_up_for_one_broken_link():
 
 def test_a_fabric_that_works_nowhere_is_not_retried():
     world = World(ElasticTorch(nnodes=8), bad_fabric=range(8))
-    assert not world.refused().recoverable and len(world.heard[health.Meet]) == 8
+    assert not world.refused().recoverable and len(world.heard[messages.Meet]) == 8
 
 
 def test_a_pod_that_never_answers_is_the_one_left_out():
-    world = World(ElasticTorch(nnodes=4, spares=1), ignored={(2, health.PrepareMeeting)})
+    world = World(ElasticTorch(nnodes=4, spares=1), ignored={(2, messages.PrepareMeeting)})
     assert world.started() == [0, 1, 3, 4]
 
 
 def test_nobody_is_blamed_for_a_partner_that_left():
-    world = World(ElasticTorch(nnodes=2, spares=1), ignored={(1, health.Meet)})
+    world = World(ElasticTorch(nnodes=2, spares=1), ignored={(1, messages.Meet)})
     world.run_for(1)
     world.crash(1)
     assert world.started() == [0, 2]
@@ -152,7 +152,7 @@ def test_ranks_start_only_when_the_probes_have_left_the_gpus(monkeypatch):
     world.run_for(5)
     assert not world.starts
     for pod in world.pods.values():
-        pod.say(health.Probed(pod.last_heard.id))
+        pod.say(messages.Probed(pod.last_heard.id))
     assert world.started() == [0, 1] and world.now == 5
 
 
@@ -186,7 +186,7 @@ def test_what_is_checked_again_depends_on_the_failure(how, code, rechecked, surv
     world.heard.clear()
     world.crash_rank(1, how, code)
     assert world.started(1) == [0, 1]
-    assert sorted(world.heard[health.CheckAgain]) == rechecked and bool(world.heard[health.Meet]) == surveyed
+    assert sorted(world.heard[messages.CheckAgain]) == rechecked and bool(world.heard[messages.Meet]) == surveyed
 
 
 def test_a_pod_that_fails_the_second_check_is_replaced_and_stays_out():
@@ -204,7 +204,7 @@ def test_a_pod_that_fails_the_second_check_is_replaced_and_stays_out():
 
 
 def test_a_second_check_that_never_ends_has_a_deadline():
-    world = World(ElasticTorch(nnodes=2), ignored={(1, health.CheckAgain)})
+    world = World(ElasticTorch(nnodes=2), ignored={(1, messages.CheckAgain)})
     world.started()
     world.crash_rank(1)
     assert "did not end within" in world.refused().summary

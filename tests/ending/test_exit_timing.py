@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from flytekitplugins.multigpu.gang.messages import Verdict
-from flytekitplugins.multigpu.gang.roster import Roster
-from flytekitplugins.multigpu.pod import ending, exit_timing
-from flytekitplugins.multigpu.pod.exit_timing import QUIET_TIME, AllPresent, ExitTiming
-from flytekitplugins.multigpu.pod.identity import Identity
+from flytekitplugins.multigpu.adapters.kubeflow import exit_timing
+from flytekitplugins.multigpu.adapters.kubeflow.exit_timing import QUIET_TIME, AllPresent, ExitTiming
+from flytekitplugins.multigpu.agent import ending
+from flytekitplugins.multigpu.agent.identity import Identity
+from flytekitplugins.multigpu.protocol.messages import Verdict
+from flytekitplugins.multigpu.protocol.roster import Roster
 from flytekitplugins.multigpu.settings import platform
 from flytekitplugins.multigpu.settings.job import VERDICT_TIME, JobRequest
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Timeouts, Worker
-from flytekitplugins.multigpu.failure import ROLES, Failure
-from flytekitplugins.multigpu.gang import messages as m
+from flytekitplugins.multigpu.protocol import messages as m
+from flytekitplugins.multigpu.protocol.failure import ROLES, Failure
 from simulation import HELD, Simulation
 
 LIMITS = {"timeouts": Timeouts(startup=60, node_lost=8), "max_restarts": 2}

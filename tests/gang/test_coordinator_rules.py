@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
-from flytekitplugins.multigpu.failure import Failure
-from flytekitplugins.multigpu.gang import messages as m
+from flytekitplugins.multigpu.protocol import messages as m
+from flytekitplugins.multigpu.protocol.failure import Failure
 from simulation import Simulation
 
 CRASH = Failure("RankCrashed", "crashed", restartable=True, rank=1)

@@ -18,12 +18,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
-from flytekitplugins.multigpu.pod.ranks import Rank
-from flytekitplugins.multigpu.rank.watching.messages import ANSWERS, RankStatus
-from flytekitplugins.multigpu.services.watching import kernel, work
-from flytekitplugins.multigpu.services.watching.calls import CallMeter
-from flytekitplugins.multigpu.services.watching.family import Families
-from flytekitplugins.multigpu.services.watching.tracker import Tracker
+from flytekitplugins.multigpu.agent.ranks import Rank
+from flytekitplugins.multigpu.hangs.agent import kernel, work
+from flytekitplugins.multigpu.hangs.agent.calls import CallMeter
+from flytekitplugins.multigpu.hangs.agent.rank_processes import Families
+from flytekitplugins.multigpu.hangs.agent.tracker import Tracker
+from flytekitplugins.multigpu.hangs.core.rank_messages import ANSWERS, RankStatus
 from flytekitplugins.multigpu.settings.platform import resolve
 
 
@@ -42,7 +42,7 @@ def rank(directory, port, tls_port, code):
     import threading
     import time
 
-    from flytekitplugins.multigpu.rank.watching import answers
+    from flytekitplugins.multigpu.hangs.rank import answers
 
     def call(_=None, tls=False):
         with socket.create_connection(("127.0.0.1", tls_port if tls else port)) as connection:

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.multigpu import ElasticTorch, Timeouts, wire
-from flytekitplugins.multigpu.gang.actions import Event, Log, Send
-from flytekitplugins.multigpu.gang.hangs import HangWatch, reports
-from flytekitplugins.multigpu.gang.hangs.analysis import assess
-from flytekitplugins.multigpu.gang.hangs.reports import Pulse, RankState, Section, Stack, Wait, pack_ranks
-from flytekitplugins.multigpu.gang.messages import Seat
+from flytekitplugins.multigpu import ElasticTorch, Timeouts
+from flytekitplugins.multigpu.hangs.core.analysis import assess
+from flytekitplugins.multigpu.hangs.core.reports import Pulse, RankState, Section, Stack, Wait, pack_ranks
+from flytekitplugins.multigpu.hangs.core.watch import HangWatch, reports
+from flytekitplugins.multigpu.protocol import wire
+from flytekitplugins.multigpu.protocol.actions import Event, Log, Send
+from flytekitplugins.multigpu.protocol.messages import Seat
 from flytekitplugins.multigpu.settings.platform import resolve
 from flytekitplugins.multigpu.settings.timeouts import Limits
 

@@ -13,11 +13,11 @@ import pytest
 
 from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, sections, slow_section
-from flytekitplugins.multigpu.pod.ranks import Rank
-from flytekitplugins.multigpu.rank.watching.messages import GroupJoined, RankStatus
-from flytekitplugins.multigpu.services.watching import kernel, work
-from flytekitplugins.multigpu.services.watching.family import Families
-from flytekitplugins.multigpu.services.watching.tracker import Tracker
+from flytekitplugins.multigpu.agent.ranks import Rank
+from flytekitplugins.multigpu.hangs.agent import kernel, work
+from flytekitplugins.multigpu.hangs.agent.rank_processes import Families
+from flytekitplugins.multigpu.hangs.agent.tracker import Tracker
+from flytekitplugins.multigpu.hangs.core.rank_messages import GroupJoined, RankStatus
 from flytekitplugins.multigpu.settings.platform import resolve
 
 

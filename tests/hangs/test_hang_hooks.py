@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
-from flytekitplugins.multigpu.gang.hangs.reports import Wait
-from flytekitplugins.multigpu.rank.watching.torch_hooks import TorchHooks
+from flytekitplugins.multigpu.hangs.core.reports import Wait
+from flytekitplugins.multigpu.hangs.rank.torch_hooks import TorchHooks
 from toolkit import Gang, shared, wait_for
 
 

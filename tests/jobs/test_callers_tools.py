@@ -12,9 +12,9 @@ import flytekit
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch, Guarded, JobFailed, Timeouts
-from flytekitplugins.multigpu.failure import Failure
+from flytekitplugins.multigpu.protocol.failure import Failure
+from flytekitplugins.multigpu.protocol.rank_messages import EXCEPTIONS_VARIABLE
 from flytekitplugins.multigpu.rank import local_exception
-from flytekitplugins.multigpu.rank.messages import EXCEPTIONS_VARIABLE
 from toolkit import Gang
 
 service = SimpleNamespace(charge=lambda: "for real")

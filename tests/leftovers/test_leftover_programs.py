@@ -17,14 +17,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from flytekitplugins.multigpu import wire
-from flytekitplugins.multigpu.checkpoints.messages import SCRATCH_VARIABLE
-from flytekitplugins.multigpu.failure import Failure
-from flytekitplugins.multigpu.leftovers import notes, places, rank
-from flytekitplugins.multigpu.leftovers.history import History
-from flytekitplugins.multigpu.leftovers.messages import SetAside
-from flytekitplugins.multigpu.leftovers.rules import CODE, Review
+from flytekitplugins.multigpu.checkpoints.core.messages import SCRATCH_VARIABLE
+from flytekitplugins.multigpu.leftovers.agent.history import History
+from flytekitplugins.multigpu.leftovers.core import notes, places
+from flytekitplugins.multigpu.leftovers.core.messages import SetAside
+from flytekitplugins.multigpu.leftovers.core.rules import CODE, Review
+from flytekitplugins.multigpu.leftovers.rank import watching
 from flytekitplugins.multigpu.leftovers.tracker import Tracker
+from flytekitplugins.multigpu.protocol import wire
+from flytekitplugins.multigpu.protocol.failure import Failure
 
 STEPS = 10
 ROWS = [str(step) for step in range(STEPS)]
@@ -41,7 +42,7 @@ def as_rank(program, root, round, crash_at):
 
     os.chdir(root / "work")
     os.environ.update({notes.ROUND_VARIABLE: "later" if round else "first", SCRATCH_VARIABLE: str(root / "scratch")})
-    note_failure = rank.install(SimpleNamespace(directory=str(root / f"round-{round}"), round=round))
+    note_failure = watching.install(SimpleNamespace(directory=str(root / f"round-{round}"), round=round))
     try:
         (root / "result").write_text(json.dumps(program(steps)))
     except BaseException as error:

@@ -2,11 +2,11 @@
 
 import pytest
 
-from flytekitplugins.multigpu.failure import Failure
-from flytekitplugins.multigpu.gang.messages import Progressed, Resumed
-from flytekitplugins.multigpu.leftovers import places
-from flytekitplugins.multigpu.leftovers.messages import Findings, Mix, Refusal, SetAside, Use
-from flytekitplugins.multigpu.leftovers.rules import CODE, MOST_FREE_RESTARTS, Review
+from flytekitplugins.multigpu.leftovers.core import places
+from flytekitplugins.multigpu.leftovers.core.messages import Findings, Mix, Refusal, SetAside, Use
+from flytekitplugins.multigpu.leftovers.core.rules import CODE, MOST_FREE_RESTARTS, Review
+from flytekitplugins.multigpu.protocol.failure import Failure
+from flytekitplugins.multigpu.protocol.messages import Progressed, Resumed
 
 CRASH = Failure("RankCrashed", "killed", restartable=True, rank=0)
 LOG = Mix("/root/log", begun=5.0)

@@ -7,9 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.multigpu.outputs import merging, records, writers
-from flytekitplugins.multigpu.outputs.collector import UPLOADS, Collector
-from flytekitplugins.multigpu.outputs.records import CollectorAwaits, CollectorOrder, RankFolders, Source, Stamp, Upload
+from flytekitplugins.multigpu.outputs.agent import writers
+from flytekitplugins.multigpu.outputs.agent.collector import UPLOADS, Collector
+from flytekitplugins.multigpu.outputs.core import merging, records
+from flytekitplugins.multigpu.outputs.core.records import (
+    CollectorAwaits,
+    CollectorOrder,
+    RankFolders,
+    Source,
+    Stamp,
+    Upload,
+)
 from flytekitplugins.multigpu.storage import blobs
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from flytekit.types.directory import FlyteDirectory
 
-from flytekitplugins.multigpu.rank import input_copies, inputs, torch_inputs
+from flytekitplugins.multigpu.adapters.flyte1 import input_copies, inputs, torch_inputs
 
 
 class Pod:

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.multigpu import wire
-from flytekitplugins.multigpu.failure import Failure, name_ranks
-from flytekitplugins.multigpu.gang import messages as m
-from flytekitplugins.multigpu.pod.logs import MAX_LINE_CHARACTERS, LineSplitter
+from flytekitplugins.multigpu.protocol import messages as m
+from flytekitplugins.multigpu.protocol import wire
+from flytekitplugins.multigpu.protocol.failure import Failure, name_ranks
+from flytekitplugins.multigpu.system.logs import MAX_LINE_CHARACTERS, LineSplitter
 
 quick = settings(derandomize=True, deadline=None, database=None)
 any_json = st.recursive(

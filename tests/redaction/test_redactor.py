@@ -11,7 +11,7 @@ import pytest
 from flytekit import configuration
 from flytekit.core.context_manager import SecretsManager
 
-from flytekitplugins.multigpu.failure import Failure, shorten
+from flytekitplugins.multigpu.protocol.failure import Failure, shorten
 from flytekitplugins.multigpu.redaction import current_redactor, redactor
 from flytekitplugins.multigpu.redaction.redactor import Redactor
 from flytekitplugins.multigpu.redaction.sources import secret_values

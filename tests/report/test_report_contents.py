@@ -12,11 +12,11 @@ from flytekit.deck.deck import get_deck_template
 
 from flytekitplugins.multigpu import ElasticTorch
 from flytekitplugins.multigpu.cli import main
-from flytekitplugins.multigpu.failure import Failure
-from flytekitplugins.multigpu.gang import messages as m
-from flytekitplugins.multigpu.report import deck, model, terminal
-from flytekitplugins.multigpu.report.schema import schema
-from flytekitplugins.multigpu.services.reporting.safety import harmless
+from flytekitplugins.multigpu.protocol import messages as m
+from flytekitplugins.multigpu.protocol.failure import Failure
+from flytekitplugins.multigpu.report.agent.safety import harmless
+from flytekitplugins.multigpu.report.core import deck, model, terminal
+from flytekitplugins.multigpu.report.core.schema import schema
 from observed import Observed
 
 CRASH = Failure("RankCrashed", "rank 0 crashed.", restartable=True, rank=0, pod="job-worker-0")
@@ -158,6 +158,6 @@ def test_the_command_finds_a_report_and_shows_it_in_each_format(tmp_path):
 
 def test_a_fault_in_a_hook_is_logged_once_and_goes_no_further(monkeypatch):
     warnings = []
-    monkeypatch.setattr("flytekitplugins.multigpu.pod.logs.log.warning", warnings.append)
+    monkeypatch.setattr("flytekitplugins.multigpu.system.logs.log.warning", warnings.append)
     hook = harmless(lambda: 1 / 0)
     assert (hook(), hook(), len(warnings)) == (None, None, 1)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from flytekitplugins.multigpu.report.stragglers import StragglerWatch, Tally
+from flytekitplugins.multigpu.report.core.stragglers import StragglerWatch, Tally
 
 
 def named(shares, looks, seed=0):

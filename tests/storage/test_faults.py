@@ -15,8 +15,8 @@ from flytekit.core.data_persistence import default_local_file_access_provider as
 from flytekit.exceptions.user import FlyteUserRuntimeException
 
 from devcluster.node.network import free_port
-from flytekitplugins.multigpu.checks import blob_store
-from flytekitplugins.multigpu.checks.base import Context
+from flytekitplugins.multigpu.health.checks import blob_store
+from flytekitplugins.multigpu.health.checks.base import Context
 from flytekitplugins.multigpu.storage import blobs, bucket
 from flytekitplugins.multigpu.storage.connections import new_filesystem
 from flytekitplugins.multigpu.storage.errors import Refused, Unavailable, Unsupported, classify, outage_behind

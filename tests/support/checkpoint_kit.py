@@ -3,10 +3,16 @@
 import itertools
 from pathlib import Path
 
-from flytekitplugins.multigpu.checkpoints.attempts import Attempt
-from flytekitplugins.multigpu.checkpoints.keeper import Keeper
-from flytekitplugins.multigpu.checkpoints.messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
-from flytekitplugins.multigpu.checkpoints.transfer import Transfer
+from flytekitplugins.multigpu.checkpoints.core.attempts import Attempt
+from flytekitplugins.multigpu.checkpoints.core.messages import (
+    KeepCheckpoints,
+    SaveId,
+    SaveIsWhole,
+    Source,
+    TakeSnapshot,
+)
+from flytekitplugins.multigpu.checkpoints.core.pod_checkpoints import Keeper
+from flytekitplugins.multigpu.checkpoints.core.transfer import Transfer
 from flytekitplugins.multigpu.storage import blobs
 
 OPERATIONS = ("read", "write", "create", "names", "sizes", "upload", "download", "remove", "remove_all")

@@ -1,10 +1,10 @@
 """The simulation, with the report's observer fed as the lead feeds it."""
 
-from flytekitplugins.multigpu.gang import messages as m
-from flytekitplugins.multigpu.gang.hangs import reports
-from flytekitplugins.multigpu.report import model
-from flytekitplugins.multigpu.report.messages import Diary, LastOutput
-from flytekitplugins.multigpu.report.observer import Observer
+from flytekitplugins.multigpu.hangs.core import reports
+from flytekitplugins.multigpu.protocol import messages as m
+from flytekitplugins.multigpu.report.core import model
+from flytekitplugins.multigpu.report.core.messages import Diary, LastOutput
+from flytekitplugins.multigpu.report.core.observer import Observer
 from simulation import Simulation
 
 

@@ -3,11 +3,10 @@
 import collections
 import itertools
 
-from flytekitplugins.multigpu import wire
-from flytekitplugins.multigpu.gang import actions
-from flytekitplugins.multigpu.gang import messages as m
-from flytekitplugins.multigpu.gang.coordinator import Coordinator
-from flytekitplugins.multigpu.gang.roster import lead_index
+from flytekitplugins.multigpu.coordinator.coordinator import Coordinator
+from flytekitplugins.multigpu.protocol import actions, wire
+from flytekitplugins.multigpu.protocol import messages as m
+from flytekitplugins.multigpu.protocol.roster import lead_index
 from flytekitplugins.multigpu.settings.platform import resolve
 
 CLOSED = object()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ..leftovers.service import Leftovers
-from ..outputs.service import Collecting
-from ..pod.service import Service
-from .checking import Checking
-from .checkpointing import Checkpointing
-from .early_variables import EarlyVariables
-from .reporting import Reporting
-from .watching import Watching
+from .agent.service import Service
+from .checkpoints.agent.service import Checkpointing
+from .early_variables.agent.service import EarlyVariables
+from .hangs.agent.service import Watching
+from .health.agent.service import Checking
+from .leftovers.agent.service import Leftovers
+from .outputs.agent.service import Collecting
+from .report.agent.service import Reporting
 
 SERVICES: tuple[type[Service], ...] = (
     Watching,

@@ -7,10 +7,10 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from .. import wire
-from ..gang.messages import Hello, Welcome
-from . import network
-from .link import Link
+from ..protocol import wire
+from ..protocol.messages import Hello, Welcome
+from ..system import network
+from ..system.link import Link
 
 HANDSHAKE_LIMIT = 30.0
 MAX_HELLO_BYTES = 4096

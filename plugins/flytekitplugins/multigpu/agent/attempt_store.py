@@ -6,12 +6,12 @@ import json
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .. import wire
-from ..gang.messages import Verdict
+from ..protocol import wire
+from ..protocol.messages import Verdict
 from ..storage import blobs
 from ..storage.errors import StoreError
 from ..storage.outage import ANSWER_TIMEOUT, OUTAGE_TIMEOUT, Outage, ride_out_async
-from .storage import OPERATION_LIMIT, Storage
+from .storage_client import OPERATION_LIMIT, Storage
 from .storage_worker import Operation
 
 T = TypeVar("T")

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..adapters.flyte1.invocation import Invocation
+from ..adapters.kubeflow.exit_timing import ExitTiming
+from ..protocol.wire import Message
 from ..settings.platform import Settings
-from ..wire import Message
-from .exit_timing import ExitTiming
+from ..system.processes import ProcessTree
+from ..system.spawner import Spawner
+from .attempt_store import Ledger
+from .event_listener import Witness
 from .identity import Identity
-from .invocation import Invocation
-from .ledger import Ledger
-from .processes import ProcessTree
-from .spawner import Spawner
-from .storage import Storage
-from .witness import Witness
+from .storage_client import Storage
 
 
 @dataclass

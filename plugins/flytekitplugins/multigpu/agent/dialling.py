@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 
-from .. import wire
-from ..gang.messages import Welcome
-from ..gang.roster import LOOPBACK
-from . import network
+from ..protocol import wire
+from ..protocol.messages import Welcome
+from ..protocol.roster import LOOPBACK
+from ..system import network
+from ..system.link import Link
+from .attempt_store import LeadRecord
 from .identity import Identity
-from .ledger import LeadRecord
-from .link import Link
 
 CONNECT_LIMIT = 3.0
 WELCOME_LIMIT = 15.0

@@ -8,12 +8,12 @@ import signal
 import time
 from collections.abc import Callable
 
-from ..gang.messages import MPI_LAUNCHER_INDEX, Verdict
-from ..gang.roster import Roster
-from ..wire import Message
-from . import exit_timing
+from ..adapters.kubeflow import exit_timing
+from ..protocol.messages import MPI_LAUNCHER_INDEX, Verdict
+from ..protocol.roster import Roster
+from ..protocol.wire import Message
+from ..system.logs import log
 from .context import Pod
-from .logs import log
 
 FAIL_ON_ERROR_VARIABLE = "FLYTE_FAIL_ON_ERROR"
 _POLL_INTERVAL = 0.05

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..gang.actions import Action
-from ..gang.health import Finding
-from ..gang.messages import Verdict
-from ..gang.roster import Roster
-from ..wire import Message
+from ..health.core.messages import Finding
+from ..protocol.actions import Action
+from ..protocol.messages import Verdict
+from ..protocol.roster import Roster
+from ..protocol.wire import Message
 
 
 class Witness:

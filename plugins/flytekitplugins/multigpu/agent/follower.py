@@ -6,22 +6,22 @@ import asyncio
 import math
 import time
 
-from ..failure import Failure
-from ..gang import diagnoses
-from ..gang import messages as m
-from ..gang.roster import lead_name
+from ..adapters.kubeflow.exit_timing import AllPresent
+from ..protocol import diagnoses
+from ..protocol import messages as m
+from ..protocol.failure import Failure
+from ..protocol.roster import lead_name
 from ..settings.job import VERDICT_TIME
 from ..settings.values import format_duration
 from ..storage.errors import StoreError
 from ..storage.outage import OUTAGE_TIMEOUT, Outage, pauses
+from ..system.link import Link
+from ..system.logs import log
 from . import ending
+from .attempt_store import CLAIM_DELAY, LeadRecord
 from .context import Pod
 from .dialling import Unreachable, dial
-from .exit_timing import AllPresent
-from .host import Host
-from .ledger import CLAIM_DELAY, LeadRecord
-from .link import Link
-from .logs import log
+from .round_runner import Host
 
 _NOTICE_INTERVAL = 60.0
 _FIRST_NOTICE = 10.0

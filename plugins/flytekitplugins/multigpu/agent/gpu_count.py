@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .. import child, wire
+from ..protocol import wire
+from ..system import child
 
 
 @dataclass(frozen=True)

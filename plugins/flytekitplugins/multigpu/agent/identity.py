@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 
-from ..failure import Failed, setup_error
-from ..gang.messages import MPI_LAUNCHER_INDEX, Hello
+from ..protocol.failure import Failed, setup_error
+from ..protocol.messages import MPI_LAUNCHER_INDEX, Hello
 from ..settings.job import JobRequest
 
 # Flyte's names for a PyTorchJob's pod come first: with `hostNetwork` the host name is the node's.

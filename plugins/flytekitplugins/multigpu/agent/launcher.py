@@ -6,7 +6,7 @@ import abc
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ..gang.messages import Open, Rendezvous, Start
+from ..protocol.messages import Open, Rendezvous, Start
 from ..settings.platform import Settings
 from .context import Pod
 

@@ -10,20 +10,20 @@ import socket
 import time
 from dataclasses import replace
 
-from .. import wire
-from ..gang import actions, diagnoses
-from ..gang import messages as m
-from ..gang.coordinator import Coordinator
-from ..gang.hangs.wording import worst_case
-from ..gang.roster import LOOPBACK
+from ..coordinator.coordinator import Coordinator
+from ..hangs.core.wording import worst_case
+from ..protocol import actions, diagnoses, wire
+from ..protocol import messages as m
+from ..protocol.roster import LOOPBACK
 from ..storage.errors import StoreError, Unavailable
 from ..storage.outage import Outage
-from . import admission, ending, network
+from ..system import network
+from ..system.link import Link
+from ..system.logs import log
+from . import admission, ending
+from .attempt_store import LeadRecord
 from .context import Pod
-from .host import Host
-from .ledger import LeadRecord
-from .link import Link
-from .logs import log
+from .round_runner import Host
 
 
 class Lead:

@@ -15,27 +15,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import bundle
-from ..failure import Failed, Failure, setup_error
-from ..gang.messages import Verdict
-from ..gang.roster import lead_index
+from ..adapters.flyte1.invocation import Invocation
+from ..protocol.failure import Failed, Failure, setup_error
+from ..protocol.messages import Verdict
+from ..protocol.roster import lead_index
 from ..settings import platform
 from ..settings.job import VERDICT_TIME, JobRequest
 from ..storage.errors import StoreError
-from . import ending, init
+from ..system import init
+from ..system.logs import agent_log, log
+from ..system.processes import ProcessTree
+from ..system.spawner import Spawner
+from . import ending
+from .attempt_store import Ledger
 from .context import Pod
 from .follower import Follower
-from .host import Host
 from .identity import Identity, identify, pod_names
-from .invocation import Invocation
 from .launcher import Launcher
 from .lead import Lead
-from .ledger import Ledger
-from .logs import agent_log, log
 from .preparation import RUNTIME_PACKAGES_VARIABLE
-from .processes import ProcessTree
+from .round_runner import Host
 from .service import Service
-from .spawner import Spawner
-from .storage import Storage
+from .storage_client import Storage
 
 _LAST_SWEEP_LIMIT = 10.0
 # The agent acts on these, once, in place of each rank.

@@ -13,15 +13,15 @@ from importlib import metadata
 from pathlib import Path
 
 from ..bundle import BundleError, Installed
-from ..early_variables.scan import scan
-from ..failure import Failed, Failure, setup_error
-from ..gang.messages import MPI_LAUNCHER_INDEX, Ready
+from ..early_variables.agent.scan import scan
+from ..protocol.failure import Failed, Failure, setup_error
+from ..protocol.messages import MPI_LAUNCHER_INDEX, Ready
 from ..storage.errors import StoreError
 from ..storage.outage import Outage, ride_out_async
+from ..system.logs import STDERR, STDOUT, ProcessLog, log
 from . import gpu_count
 from .context import Pod
 from .launcher import Launcher
-from .logs import STDERR, STDOUT, ProcessLog, log
 
 RUNTIME_PACKAGES_VARIABLE = "_F_RUNTIME_PACKAGES"
 _COMPARED_PACKAGES = ("flytekitplugins-multigpu", "flytekit", "torch", "horovod")

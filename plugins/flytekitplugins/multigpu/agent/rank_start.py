@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 
-from . import caller
+from ..system import caller
+from ..system.fork_server import LoadTask
+from ..system.logs import ProcessLog, log
+from ..system.spawner import Worker
 from .context import Pod
-from .fork_server import LoadTask
-from .logs import ProcessLog, log
-from .spawner import Worker
 
 _RANK_ENTRY = "flytekitplugins.multigpu.rank.entry"
 

@@ -9,16 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..failure import Failure
-from ..gang.messages import RankAwaits, RankFinished, RoundFailed, Start, StopManner
-from ..rank import frames
-from ..rank.messages import OTHERS_AT_WORK, ExitHandlersEnded, RankAssignment
-from ..wire import Message
-from . import memory
+from ..protocol.failure import Failure
+from ..protocol.messages import RankAwaits, RankFinished, RoundFailed, Start, StopManner
+from ..protocol.rank_messages import OTHERS_AT_WORK, ExitHandlersEnded, RankAssignment
+from ..protocol.wire import Message
+from ..system import frames, memory
+from ..system.logs import log
+from ..system.spawner import Worker
 from .context import Pod
-from .logs import log
 from .rank_start import start_rank
-from .spawner import Worker
 
 # After a failure the ranks' work is void: this is only time for exit handlers to flush their logs.
 GRACE_AFTER_FAILURE = 2.0

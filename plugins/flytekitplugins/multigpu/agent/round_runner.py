@@ -9,13 +9,13 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..failure import Failed, Failure, setup_error
-from ..gang import messages as m
-from ..wire import Message
-from . import disk, memory
+from ..protocol import messages as m
+from ..protocol.failure import Failed, Failure, setup_error
+from ..protocol.wire import Message
+from ..system import disk, memory
+from ..system.logs import log
 from .context import Pod
 from .launcher import Launcher
-from .logs import log
 from .preparation import prepare
 from .ranks import Rank, RankGroup
 from .service import Service

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..gang.messages import Ready, Start
-from ..wire import Message
+from ..protocol.messages import Ready, Start
+from ..protocol.wire import Message
 from .context import Pod
 from .ranks import Rank
 

@@ -8,9 +8,9 @@ import itertools
 from ..settings.values import format_duration
 from ..storage.errors import Unavailable
 from ..storage.outage import ANSWER_TIMEOUT, Outage
+from ..system.logs import ProcessLog
+from ..system.spawner import Spawner, Worker
 from . import storage_worker
-from .logs import ProcessLog
-from .spawner import Spawner, Worker
 from .storage_worker import Operation, StorageBegan, StorageReply, StorageRequest
 
 OPERATION_LIMIT = 60.0

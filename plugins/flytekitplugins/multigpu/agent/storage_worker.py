@@ -10,10 +10,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from .. import bundle, child, wire
-from ..gang.messages import Verdict
-from ..report import publishing
+from .. import bundle
+from ..protocol import wire
+from ..protocol.messages import Verdict
+from ..report.core import publishing
 from ..storage import blobs, errors
+from ..system import child
 
 Operation = Literal["read", "read_all", "write", "create", "probe", "publish", "report", "install"]
 

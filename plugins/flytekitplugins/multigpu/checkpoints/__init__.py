@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .format import MAX_STEP
-from .messages import SCRATCH_VARIABLE
+from .core.format import MAX_STEP
+from .core.messages import SCRATCH_VARIABLE
 
 if TYPE_CHECKING:
     from .lightning import LightningCallback as LightningCallback
@@ -26,7 +26,7 @@ def save(path: str | os.PathLike[str], *, step: int) -> None:
     files, so `path` need not exist on every pod. Raises ValueError for a call that cannot give a checkpoint, and
     OSError if the snapshot cannot be written. An outage of the blob store is only logged.
     """
-    from . import session
+    from .rank import session
 
     try:
         number = operator.index(step)
@@ -45,14 +45,14 @@ def latest() -> Path | None:
     It is a file if one file was saved, and otherwise a directory. Every rank gets the same checkpoint, whenever it
     asks. Raises FlyteRecoverableException, and never returns None, if checkpoints were saved and none can be used.
     """
-    from . import session
+    from .rank import session
 
     return session.current().latest()
 
 
 def scratch_dir() -> Path:
     """A directory that a pod's ranks share. It stays through restarts in place, and goes with the pod."""
-    from . import session
+    from .rank import session
 
     directory = Path(os.environ.get(SCRATCH_VARIABLE) or Path(session.own_directory().name, "scratch"))
     directory.mkdir(parents=True, exist_ok=True)

@@ -10,16 +10,16 @@ import socket
 
 import click
 
-from ..checks import catalogue
-from ..checks.base import Context
-from ..checks.catalogue import Check
-from ..gang.health import STATUSES, Finding, is_skipped
-from ..pod.processes import ProcessTree
-from ..pod.spawner import Spawner
-from ..services.check_runner import CheckRunner
+from ..health.agent.check_runner import CheckRunner
+from ..health.checks import catalogue
+from ..health.checks.base import Context
+from ..health.checks.catalogue import Check
+from ..health.core.messages import STATUSES, Finding, is_skipped
 from ..settings import platform
 from ..settings.job import JobRequest
 from ..settings.timeouts import to_seconds
+from ..system.processes import ProcessTree
+from ..system.spawner import Spawner
 
 JSON_VERSION = 1
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "skipped": None}

@@ -9,13 +9,14 @@ from typing import Any, Literal, get_args
 import click
 
 from .. import supervisor
+from ..adapters.flyte1.invocation import Invocation
+from ..agent import main
+from ..features import SERVICES
 from ..launchers import LAUNCHERS
-from ..pod import agent, caller
-from ..pod.invocation import Invocation
-from ..services import SERVICES
 from ..settings.job import JobRequest, LauncherName, Layout, StartMethod
 from ..settings.timeouts import Timeouts
 from ..settings.values import parse_names
+from ..system import caller
 
 
 def _ranks_per_pod(text: str) -> int | Literal["auto"]:
@@ -56,4 +57,4 @@ def command(task_command: tuple[str, ...], folded_index: int | None, guard: bool
         raise click.UsageError(str(error)) from error
     os.environ[supervisor.VARIABLE] = supervisor.GUARD if guard else job.launcher
     caller.keep_from_children()
-    sys.exit(agent.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, folded_index))
+    sys.exit(main.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, folded_index))

@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 import click
 
-from ..report import deck, lines, model, terminal
-from ..report.schema import schema
+from ..report.core import deck, lines, model, terminal
+from ..report.core.schema import schema
 from ..storage import blobs
 
 _FORMATS: dict[str, Callable[[model.Report], bytes]] = {

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import click
 
-from .. import desk_address, wire
-from ..gang.hangs.reports import Overview
+from ..hangs.core import stack_socket
+from ..hangs.core.reports import Overview
+from ..protocol import wire
 
 _PATIENCE = 30
 
@@ -18,7 +19,7 @@ _PATIENCE = 30
 def command() -> None:
     """Print the state and the stack of every rank of the job that this pod belongs to. The job goes on."""
     # A local run has several agents for one job, and they all give the same answer.
-    overviews = dict.fromkeys(filter(None, map(_ask, desk_address.agent_directories())))
+    overviews = dict.fromkeys(filter(None, map(_ask, stack_socket.agent_directories())))
     if not overviews:
         raise click.ClickException(
             f"No agent is running here: there is no live socket in {tempfile.gettempdir()}. Run this in a pod of a "
@@ -31,7 +32,7 @@ def _ask(directory: Path) -> str | None:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_PATIENCE)
         try:
-            with desk_address.of(directory) as address:
+            with stack_socket.of(directory) as address:
                 connection.connect(address)
             return wire.decode_as(Overview, connection.makefile("rb").readline(wire.MAX_MESSAGE_BYTES)).text
         except TimeoutError:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from ..failure import Failure, name_some
-from ..leftovers.rules import Review
+from ..hangs.core.watch import HangWatch
+from ..health.core.gate import Vetting
+from ..leftovers.core.rules import Review
+from ..protocol import diagnoses
+from ..protocol import messages as m
+from ..protocol.actions import Action, Diagnosed, Disconnect, Finish, Log, PodGone, Send, Store, Wake
+from ..protocol.failure import Failure, name_some
+from ..protocol.roster import Member, Roster
+from ..protocol.wire import Message
 from ..settings.platform import Settings
 from ..settings.values import format_duration
-from ..wire import Message
-from . import diagnoses
-from . import messages as m
-from .actions import Action, Diagnosed, Disconnect, Finish, Log, PodGone, Send, Store, Wake
 from .forming import Forming
-from .hangs import HangWatch
 from .restarts import RestartBudget
-from .roster import Member, Roster
 from .round import Round
-from .vetting import Vetting
 
 # How long a killed rank may take to disappear. Freeing a GPU's memory alone can take many seconds.
 KILL_PATIENCE = 60.0

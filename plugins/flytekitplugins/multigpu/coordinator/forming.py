@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..failure import Failure, name_some
+from ..protocol import diagnoses
+from ..protocol.failure import Failure, name_some
+from ..protocol.roster import Member, Roster
 from ..settings.platform import Settings
 from ..settings.values import format_duration
 from ..storage.outage import OUTAGE_TIMEOUT
-from . import diagnoses
-from .roster import Member, Roster
 
 
 class Forming:

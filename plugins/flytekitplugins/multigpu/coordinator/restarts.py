@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..failure import Failure
+from ..protocol.failure import Failure
 
 _MOST_ROUNDS_LISTED = 5
 _TRAINED_A_WHILE = 100

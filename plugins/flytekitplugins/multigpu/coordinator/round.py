@@ -6,12 +6,12 @@ import math
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-from ..failure import ROLES, Failure
-from . import diagnoses
-from .actions import Action, Send
-from .collection import Collection
-from .hangs import HangWatch
-from .messages import AllReturned, HeldOutputs, RankFinished, ReturnedFiles, Seat, StopManner
+from ..hangs.core.watch import HangWatch
+from ..outputs.core.collection import Collection
+from ..protocol import diagnoses
+from ..protocol.actions import Action, Send
+from ..protocol.failure import ROLES, Failure
+from ..protocol.messages import AllReturned, HeldOutputs, RankFinished, ReturnedFiles, Seat, StopManner
 
 # A bystander's error can outrun its cause: the culprit may close its sockets in a `finally` block first.
 WAIT_FOR_CAUSE = 5.0

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..report import lines, model
-from ..report.model import EventKind
+from ..report.core import lines, model
+from ..report.core.model import EventKind
 from ..tasks.local import FoldedJob
 
 _POLL = 0.01

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..report.model import DECK_NAME
+from ..report.core.model import DECK_NAME
 from ..settings.values import format_duration
 from .plan import Plan
 from .rehearsal import Outcome

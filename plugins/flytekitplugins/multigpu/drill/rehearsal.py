@@ -14,7 +14,7 @@ import psutil
 from flytekit import FlyteContextManager
 from flytekit.models.literals import LiteralMap
 
-from ..report.model import Cause, EventKind
+from ..report.core.model import Cause, EventKind
 from ..settings.values import variable
 from ..tasks.local import FoldedJob
 from . import faults

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..gang.coordinator import KILL_PATIENCE
+from ..coordinator.coordinator import KILL_PATIENCE
 from ..settings.job import VERDICT_TIME
 from ..settings.platform import Settings
 

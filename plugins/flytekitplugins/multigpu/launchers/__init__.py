@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..pod.launcher import Launcher
+from ..agent.launcher import Launcher
 from .horovod import HorovodLauncher
 from .single import SingleLauncher
 from .torch import TorchLauncher

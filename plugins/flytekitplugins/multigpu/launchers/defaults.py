@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..gang.messages import Start
-from ..pod import network
+from ..protocol.messages import Start
 from ..settings.platform import Settings
+from ..system import network
 
 
 def unless_set(environ: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:

@@ -15,14 +15,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from ..failure import Failed, setup_error
-from ..gang.messages import Open, Rendezvous, Seat, Start
-from ..gang.roster import LOOPBACK
-from ..pod import network
-from ..pod.context import Pod
-from ..pod.launcher import Launcher
-from ..pod.logs import ProcessLog
+from ..agent.context import Pod
+from ..agent.launcher import Launcher
+from ..protocol.failure import Failed, setup_error
+from ..protocol.messages import Open, Rendezvous, Seat, Start
+from ..protocol.roster import LOOPBACK
 from ..settings.platform import Settings
+from ..system import network
+from ..system.logs import ProcessLog
 from . import defaults, horovodrun
 
 INSTALL_REMEDY = "run `flyte-multigpu install-horovod` in the task's image."

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import child, wire
-from ..gang.roster import LOOPBACK
+from ..protocol import wire
+from ..protocol.roster import LOOPBACK
+from ..system import child
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..gang.messages import Open, Rendezvous, Start
-from ..pod.context import Pod
-from ..pod.launcher import Launcher
+from ..agent.context import Pod
+from ..agent.launcher import Launcher
+from ..protocol.messages import Open, Rendezvous, Start
 from ..settings.platform import Settings
 
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ..failure import Failed, setup_error
-from ..gang.messages import Open, Rendezvous, Start
-from ..pod.context import Pod
-from ..pod.launcher import Launcher
-from ..pod.logs import ProcessLog
+from ..agent.context import Pod
+from ..agent.launcher import Launcher
+from ..protocol.failure import Failed, setup_error
+from ..protocol.messages import Open, Rendezvous, Start
 from ..settings.platform import Settings
+from ..system.logs import ProcessLog
 from . import defaults, torch_store
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass
 
-from .. import child, wire
-from ..gang.messages import Open
-from ..gang.roster import LOOPBACK
-from ..pod import network
+from ..protocol import wire
+from ..protocol.messages import Open
+from ..protocol.roster import LOOPBACK
+from ..system import child, network
 
 
 @dataclass(frozen=True)

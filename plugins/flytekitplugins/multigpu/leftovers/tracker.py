@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from . import notes
-from .history import History
-from .inspection import Inspection, Seen
-from .messages import Findings, SetAside
-from .moving import Mover
+from .agent.history import History
+from .agent.inspection import Inspection, Seen
+from .agent.moving import Mover
+from .core import notes
+from .core.messages import Findings, SetAside
 
 
 class Tracker:

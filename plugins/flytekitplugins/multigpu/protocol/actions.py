@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..failure import Failure
-from ..wire import Message
+from .failure import Failure
 from .messages import Verdict
+from .wire import Message
 
 
 @dataclass(frozen=True)

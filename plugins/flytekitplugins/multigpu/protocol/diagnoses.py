@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from ..failure import Failure, name_ranks, name_some, setup_error
 from ..settings.values import format_duration
+from .failure import Failure, name_ranks, name_some, setup_error
 from .messages import Hello
 from .roster import Member, Roster
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .redaction import current_redactor
+from ..redaction import current_redactor
 
 MAX_DETAIL_CHARACTERS = 48_000
 MAX_SUMMARY_CHARACTERS = 1_000

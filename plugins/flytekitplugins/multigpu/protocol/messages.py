@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..failure import Failure
-from ..wire import Message
+from .failure import Failure
+from .wire import Message
 
 # Raise this when pods of two releases could misunderstand each other. `Hello` itself must stay readable.
 PROTOCOL = 2

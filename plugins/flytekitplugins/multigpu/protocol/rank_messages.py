@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..settings.job import LauncherName
 from ..settings.timeouts import Limits
-from ..wire import Message
+from .wire import Message
 
 # Set in a rank and inherited by its children: a task that is called there must not start ranks of its own.
 IN_RANK_VARIABLE = "_FLYTE_MULTIGPU_RANK"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..failure import Failure
 from ..settings.job import JobRequest
+from .failure import Failure
 from .messages import MPI_LAUNCHER_INDEX, Heartbeat, Hello, Ready, Seat
 
 LOOPBACK = "127.0.0.1"

@@ -9,8 +9,8 @@ from typing import Any
 import wrapt
 
 from .. import supervisor
-from ..child import PROMPT_END
 from ..sections import slow_section
+from ..system.child import PROMPT_END
 
 
 def install() -> None:

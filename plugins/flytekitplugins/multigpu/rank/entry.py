@@ -8,18 +8,20 @@ import os
 import sys
 from pathlib import Path
 
-from ..checkpoints import horovod
-from ..child import Channel
-from ..failure import Failure
-from ..gang.messages import RankAwaits, RankFinished, RoundFailed
-from ..leftovers import rank as leftovers
-from ..outputs.returned import ReturnValue
+from ..adapters.flyte1 import surroundings
+from ..adapters.flyte1.execution import Execution, FlytekitRun
+from ..checkpoints.rank import agent_session, horovod
+from ..hangs.rank import assembly as watching
+from ..leftovers.rank import watching as leftovers
+from ..outputs.rank.returned import ReturnValue
+from ..protocol.failure import Failure
+from ..protocol.messages import RankAwaits, RankFinished, RoundFailed
+from ..protocol.rank_messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
 from ..redaction.rank_variables import report_credentials
-from . import checkpointing, errors, frames, local_exception, surroundings, threads
-from .flytekit_hooks import Execution, FlytekitRun
-from .messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
+from ..system import frames
+from ..system.child import Channel
+from . import errors, local_exception, threads
 from .sigterm import SigtermRecord
-from .watching import assembly as watching
 
 
 def main(channel: Channel) -> None:
@@ -29,7 +31,7 @@ def main(channel: Channel) -> None:
     report_credentials(channel.send)
     faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
     sigterm = SigtermRecord()
-    checkpointing.install(assignment, channel)
+    agent_session.install(assignment, channel)
     horovod.install(assignment, channel)
     on_return = watching.install(assignment, channel)
     value = ReturnValue(assignment, channel)

@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..failure import Failure
+from ..protocol.failure import Failure
+from ..protocol.rank_messages import RankAssignment
 from ..storage.errors import Unavailable, outage_behind
-from . import frames
-from .messages import RankAssignment
+from ..system import frames
 
 _TRANSPORT_ERRORS = {"DistNetworkError", "DistStoreError", "DistBackendError"}
 _TRANSPORT_WORDS = re.compile(

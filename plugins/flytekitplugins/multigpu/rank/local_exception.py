@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from ..failure import Failure
-from .messages import EXCEPTIONS_VARIABLE, RankAssignment
+from ..protocol.failure import Failure
+from ..protocol.rank_messages import EXCEPTIONS_VARIABLE, RankAssignment
 
 
 def forget_earlier(assignment: RankAssignment) -> None:

@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from ..child import Channel
-from ..gang.messages import RankAwaits
-from .messages import RankAssignment
-from .watching.messages import WatchNotice
-from .watching.threads import frames_by_thread
+from ..hangs.core.rank_messages import WatchNotice
+from ..protocol.messages import RankAwaits
+from ..protocol.rank_messages import RankAssignment
+from ..system.child import Channel
+from ..system.thread_frames import frames_by_thread
 
 _LOOK_INTERVAL = 0.25
 # A thread that has just been woken still looks as if it slept.

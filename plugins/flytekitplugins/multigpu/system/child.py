@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn, TypeVar
 
-from . import wire
+from ..protocol import wire
 
 T = TypeVar("T")
 

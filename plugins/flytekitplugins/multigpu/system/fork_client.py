@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import socket
 
-from .. import wire
+from ..protocol import wire
 from .fork_server import Fork, Forked, Preloaded
 from .logs import log
 from .processes import Process, ProcessTree

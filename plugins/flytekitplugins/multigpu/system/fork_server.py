@@ -19,7 +19,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from .. import child, wire
+from ..protocol import wire
+from . import child
 
 _FDS_PER_PROCESS = 4
 

@@ -7,8 +7,7 @@ import signal
 
 import psutil
 
-from .. import child
-from . import caller
+from . import caller, child
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 

@@ -7,7 +7,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 
-from .. import wire
+from ..protocol import wire
 
 
 class Link:

@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import supervisor
-from ..child import PROMPT_END
 from ..redaction import current_redactor
+from .child import PROMPT_END
 
 STDOUT, STDERR = 1, 2
 MAX_LINE_CHARACTERS = 64 * 1024

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from .. import child
+from . import child
 
 
 class Process:

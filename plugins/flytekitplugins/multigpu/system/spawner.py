@@ -11,14 +11,14 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from .. import child, supervisor
-from . import caller, fork_server
+from .. import supervisor
+from . import caller, child, fork_server
 from .fork_client import ForkClient
 from .link import Link
 from .logs import STDERR, STDOUT, ProcessLog, log
 from .processes import Process, ProcessTree
 
-_TASK_SERVER = "flytekitplugins.multigpu.rank.task_server"
+_TASK_SERVER = "flytekitplugins.multigpu.adapters.flyte1.task_server"
 _READ_AT_START_UP = {"sitecustomize", "usercustomize"}
 
 

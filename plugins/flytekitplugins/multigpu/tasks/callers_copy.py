@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from .. import child, supervisor
-from ..pod import caller, fork_server
+from .. import supervisor
+from ..system import caller, child, fork_server
 
 # Collecting them would flush the caller's text a second time.
 _replaced_streams: list[object] = []

@@ -17,11 +17,11 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.type_engine import TypeEngine
 from flytekit.models.literals import LiteralMap
 
-from .. import wire
-from ..gang.messages import Verdict
-from ..pod import ledger
+from ..agent import attempt_store
+from ..protocol import wire
+from ..protocol.messages import Verdict
+from ..protocol.rank_messages import EXCEPTIONS_VARIABLE
 from ..rank import local_exception
-from ..rank.messages import EXCEPTIONS_VARIABLE
 from ..settings.job import AGENT_COMMAND, JobRequest
 from . import callers_copy, local_resolver
 from .callers_copy import ForkedAgent
@@ -173,6 +173,6 @@ def _result(output_prefix: Path, directory: Path, lead_status: int) -> LiteralMa
 
 def _original_exception(output_prefix: Path, directory: Path) -> Exception | None:
     with contextlib.suppress(OSError, wire.BadMessage):
-        verdict = wire.decode_as(Verdict, (output_prefix / ledger.DIRECTORY / "verdict.json").read_bytes())
+        verdict = wire.decode_as(Verdict, (output_prefix / attempt_store.DIRECTORY / "verdict.json").read_bytes())
         return local_exception.take(directory, verdict.failure) if verdict.failure else None
     return None

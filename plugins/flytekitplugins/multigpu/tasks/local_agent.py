@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import IO
 
-from ..pod import caller
+from ..system import caller
 from .callers_copy import ForkedAgent
 
 _RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"

@@ -14,17 +14,17 @@ from typing import TypeVar
 
 from flytekit.core.checkpointer import SyncCheckpoint
 
-from ..checkpoints import files
-from ..checkpoints.attempts import Attempt
-from ..checkpoints.format import File, Listing, Unusable
-from ..checkpoints.messages import transfer_limit
-from ..checkpoints.series import FlyteSeries
-from ..checkpoints.session import carry_out
-from ..checkpoints.transfer import Transfer
-from ..sections import slow_section
-from ..storage import blobs
-from ..storage.errors import StoreError
-from .messages import RankAssignment
+from ...checkpoints.core import files
+from ...checkpoints.core.attempts import Attempt
+from ...checkpoints.core.format import File, Listing, Unusable
+from ...checkpoints.core.messages import transfer_limit
+from ...checkpoints.core.series import FlyteSeries
+from ...checkpoints.core.transfer import Transfer
+from ...checkpoints.rank.session import carry_out
+from ...protocol.rank_messages import RankAssignment
+from ...sections import slow_section
+from ...storage import blobs
+from ...storage.errors import StoreError
 
 T = TypeVar("T")
 

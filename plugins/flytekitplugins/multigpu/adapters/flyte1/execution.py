@@ -22,13 +22,13 @@ from flytekit.exceptions.system import FlyteNonRecoverableSystemException
 from flytekit.exceptions.user import FlyteUserRuntimeException
 from flytekit.models.literals import LiteralMap
 
-from ..failure import Failure
-from ..gang.messages import HeldOutputs, ReturnedFiles
-from ..outputs.returned import ReturnValue
-from ..storage import blobs
+from ...outputs.rank.returned import ReturnValue
+from ...protocol.failure import Failure
+from ...protocol.messages import HeldOutputs, ReturnedFiles
+from ...protocol.rank_messages import RankAssignment
+from ...rank.errors import is_bystanders
+from ...storage import blobs
 from . import inputs
-from .errors import is_bystanders
-from .messages import RankAssignment
 from .transfers import Transfers
 
 _RESULT_FILES = ("outputs.pb", "futures.pb")

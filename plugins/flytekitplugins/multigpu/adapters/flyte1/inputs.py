@@ -18,11 +18,11 @@ from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 
-from ..sections import slow_section
-from ..storage.errors import outage_behind, redact
-from ..storage.outage import OUTAGE_TIMEOUT, Outage, ride_out
+from ...protocol.rank_messages import RankAssignment
+from ...sections import slow_section
+from ...storage.errors import outage_behind, redact
+from ...storage.outage import OUTAGE_TIMEOUT, Outage, ride_out
 from . import input_copies, torch_inputs
-from .messages import RankAssignment
 
 # Up to this size the pod keeps a download for its restarts. A larger one becomes the last rank's copy.
 MAX_KEPT_BYTES = 256 * 1024 * 1024

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..bundle import FastExecute
-from ..settings.job import EXECUTE_COMMANDS
+from ...bundle import FastExecute
+from ...settings.job import EXECUTE_COMMANDS
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ import psutil
 from flytekit import FlyteContext
 from flytekit.bin import entrypoint
 
-from .. import child, supervisor
-from ..early_variables import watch
-from ..early_variables.messages import ImportedUnder
-from . import debugger, local_exception
-from .messages import EXCEPTIONS_VARIABLE, RankAssignment
-from .watching.messages import DOORBELL, STACK_SIGNAL
+from ... import supervisor
+from ...early_variables.core.messages import ImportedUnder
+from ...early_variables.rank import watch
+from ...hangs.core.rank_messages import DOORBELL, STACK_SIGNAL
+from ...protocol.rank_messages import EXCEPTIONS_VARIABLE, RankAssignment
+from ...rank import debugger, local_exception
+from ...system import child
 
 
 def install(assignment: RankAssignment, channel: child.Channel) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import psutil
 from flytekit.bin import entrypoint
 
-from ..child import Channel
-from ..early_variables import names
-from ..pod import fork_server
-from ..pod.invocation import Invocation
-from .messages import IN_RANK_VARIABLE
+from ...early_variables.core import names
+from ...protocol.rank_messages import IN_RANK_VARIABLE
+from ...system import fork_server
+from ...system.child import Channel
+from .invocation import Invocation
 
 _LIBRARY_DIRECTORIES = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 

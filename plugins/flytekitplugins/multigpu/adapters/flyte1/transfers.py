@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from flytekit.core.data_persistence import FileAccessProvider
 
-from ..sections import slow_section
-from ..settings.timeouts import Limits
-from ..storage import blobs
-from ..storage.errors import StoreError, outage_behind
-from ..storage.outage import OUTAGE_TIMEOUT, Outage, ride_out, ride_out_async
-from .errors import chain
+from ...rank.errors import chain
+from ...sections import slow_section
+from ...settings.timeouts import Limits
+from ...storage import blobs
+from ...storage.errors import StoreError, outage_behind
+from ...storage.outage import OUTAGE_TIMEOUT, Outage, ride_out, ride_out_async
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 
-from ..gang.roster import Roster
-from ..settings.job import VERDICT_TIME
-from ..settings.platform import Settings
-from ..wire import Message
+from ...protocol.roster import Roster
+from ...protocol.wire import Message
+from ...settings.job import VERDICT_TIME
+from ...settings.platform import Settings
 
 # That second, and two for the kubelet and the operator to pass an event on.
 QUIET_TIME = 3.0

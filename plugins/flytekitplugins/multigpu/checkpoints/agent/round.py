@@ -11,18 +11,18 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .. import wire
-from ..checkpoints import messages as c
-from ..checkpoints.tally import Tally, is_further
-from ..failure import name_ranks
-from ..gang.messages import Progressed, RankFinished, Relay, RoundFailed, Start
-from ..pod.context import Pod
-from ..pod.logs import log
-from ..pod.ranks import Rank
-from ..rank.collectives import COUNTS_WANTED, CollectivesBegun
-from ..rank.watching.messages import DOORBELL
-from ..wire import Message
-from .checkpoint_worker import CheckpointWorker
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...hangs.core.rank_messages import DOORBELL
+from ...hangs.rank.collectives import COUNTS_WANTED, CollectivesBegun
+from ...protocol import wire
+from ...protocol.failure import name_ranks
+from ...protocol.messages import Progressed, RankFinished, Relay, RoundFailed, Start
+from ...protocol.wire import Message
+from ...system.logs import log
+from ..core import messages as c
+from ..core.grouping import Tally, is_further
+from .worker_link import CheckpointWorker
 
 _NOTICE_AFTER = 30.0
 _WAIT_FOR_DECISION = 2.0

@@ -11,18 +11,18 @@ import shutil
 import time
 from pathlib import Path
 
-from .. import wire
-from ..checkpoints.attempts import Attempt, grace_note, grace_uri, link_uri
-from ..checkpoints.messages import ATTEMPT_VARIABLE, SCRATCH_VARIABLE, CheckpointPlace, KeepCheckpoints
-from ..failure import Failed, setup_error
-from ..gang.messages import MPI_LAUNCHER_INDEX, Progressed, Ready, Relay, Resumed, Start, Stop
-from ..pod.context import Pod
-from ..pod.ranks import Rank
-from ..pod.service import Service
-from ..settings.job import VERDICT_TIME
-from ..settings.values import variable
-from ..storage.errors import StoreError
-from .checkpoint_round import CheckpointRound
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...agent.service import Service
+from ...protocol import wire
+from ...protocol.failure import Failed, setup_error
+from ...protocol.messages import MPI_LAUNCHER_INDEX, Progressed, Ready, Relay, Resumed, Start, Stop
+from ...settings.job import VERDICT_TIME
+from ...settings.values import variable
+from ...storage.errors import StoreError
+from ..core.attempts import Attempt, grace_note, grace_uri, link_uri
+from ..core.messages import ATTEMPT_VARIABLE, SCRATCH_VARIABLE, CheckpointPlace, KeepCheckpoints
+from .round import CheckpointRound
 
 _PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
 _NOTE_LIMIT = 1.0

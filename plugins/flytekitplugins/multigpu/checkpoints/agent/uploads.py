@@ -9,13 +9,13 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..storage.errors import StoreError, Unavailable
-from .format import Damaged, Listing, Name, Unusable
-from .keeper import Incomplete, Keeper
-from .messages import SaveIsWhole, SavesAreUnclear
-from .series import log
-from .snapshots import Snapshot
-from .transfer import Cancelled, Transfer
+from ...storage.errors import StoreError, Unavailable
+from ..core.format import Damaged, Listing, Name, Unusable
+from ..core.messages import SaveIsWhole, SavesAreUnclear
+from ..core.pod_checkpoints import Incomplete, Keeper
+from ..core.series import log
+from ..core.snapshots import Snapshot
+from ..core.transfer import Cancelled, Transfer
 
 MOST_PENDING = 2
 # The save that SIGTERM interrupts, and the one that answers it. Ranks that went on saving would never see one arrive.

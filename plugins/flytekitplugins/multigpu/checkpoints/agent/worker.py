@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..child import Channel
-from ..gang.messages import Progressed
-from ..storage.errors import StoreError
-from ..wire import Message
-from . import messages as c
-from . import volumes
-from .format import Unusable
-from .keeper import Keeper
-from .series import log
-from .transfer import Transfer
+from ...protocol.messages import Progressed
+from ...protocol.wire import Message
+from ...storage.errors import StoreError
+from ...system.child import Channel
+from ..core import messages as c
+from ..core import volumes
+from ..core.format import Unusable
+from ..core.pod_checkpoints import Keeper
+from ..core.series import log
+from ..core.transfer import Transfer
 from .uploads import Uploads
 
 _ACTIVITY_INTERVAL = 1.0

@@ -7,15 +7,15 @@ import signal
 import time
 from collections.abc import Callable
 
-from ..checkpoints import messages as c
-from ..pod.context import Pod
-from ..pod.logs import ProcessLog, log
-from ..pod.spawner import Worker
-from ..settings.values import format_duration
-from ..storage.outage import OUTAGE_TIMEOUT
-from ..wire import Message
+from ...agent.context import Pod
+from ...protocol.wire import Message
+from ...settings.values import format_duration
+from ...storage.outage import OUTAGE_TIMEOUT
+from ...system.logs import ProcessLog, log
+from ...system.spawner import Worker
+from ..core import messages as c
 
-_ENTRY = "flytekitplugins.multigpu.checkpoints.worker"
+_ENTRY = "flytekitplugins.multigpu.checkpoints.agent.worker"
 # Ranks may use up `shutdown`. This much more still leaves a pod time to store the verdict.
 _LAST_CHANCE = 2.0
 _LOOK_INTERVAL = 0.2

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..storage import blobs
+from ...storage import blobs
 from .format import VERSION, root_of
 
 _SIGNPOST = f"_multigpu-checkpoints-v{VERSION}"

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from ..storage import blobs
-from ..storage.errors import Missing
+from ...storage import blobs
+from ...storage.errors import Missing
 from .format import Damaged, File, Folder
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..failure import name_ranks
-from ..wire import Message
+from ...protocol.failure import name_ranks
+from ...protocol.wire import Message
 from . import messages as c
 from .format import Name
 

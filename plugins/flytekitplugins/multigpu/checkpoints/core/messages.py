@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..settings.timeouts import Limits
-from ..storage.outage import OUTAGE_TIMEOUT
-from ..wire import Message
+from ...protocol.wire import Message
+from ...settings.timeouts import Limits
+from ...storage.outage import OUTAGE_TIMEOUT
 from .attempts import Attempt
 from .format import Name
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..failure import name_some
-from ..storage import blobs
-from ..storage.errors import StoreError
+from ...protocol.failure import name_some
+from ...storage import blobs
+from ...storage.errors import StoreError
 from . import files, merging
 from .format import File, Listing, Name, Unusable
 from .messages import Found, KeepCheckpoints, SaveIsWhole

@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..failure import name_some
-from ..storage import blobs
-from ..storage.errors import Refused, StoreError
+from ...protocol.failure import name_some
+from ...storage import blobs
+from ...storage.errors import Refused, StoreError
 from . import files
 from .attempts import Attempt
 from .format import MAX_STEP, Damaged, File, Listing, Name, Unusable, root_of

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from ..failure import name_some
+from ...protocol.failure import name_some
 from . import files
 from .format import File, Folder, Name
 from .messages import TakeSnapshot

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from ..storage import outage
+from ...storage import outage
 
 T = TypeVar("T")
 Waiting = Callable[[], AbstractContextManager[object]]

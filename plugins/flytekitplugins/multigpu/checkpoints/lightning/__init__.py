@@ -14,10 +14,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from . import lightning_models, save, scratch_dir, single_use
-from .interception import intercepted
-from .lightning_position import Position
-from .sigterm import StopRequest
+from .. import save, scratch_dir
+from ..rank import single_use
+from ..rank.interception import intercepted
+from ..rank.sigterm import StopRequest
+from . import models
+from .position import Position
 
 _KEY = "flyte_multigpu"
 
@@ -94,7 +96,7 @@ class _Fit:
         single_use.refuse_second_trainer(trainer, path)
         self._has_resumed = True
         self._position.load(checkpoint[_KEY]["ranks"], checkpoint)
-        lightning_models.restore(trainer, checkpoint[_KEY]["models"], checkpoint, Path(path))
+        models.restore(trainer, checkpoint[_KEY]["models"], checkpoint, Path(path))
 
     def start(self) -> None:
         self._step, self._is_training = self._trainer.global_step, True
@@ -157,11 +159,11 @@ class _Fit:
         # Sharded strategies write to rank 0's path on every pod, whatever path the other ranks give.
         folder = Path(trainer.strategy.broadcast(str(scratch_dir() / "lightning-checkpoint")))
         path = folder / f"step-{trainer.global_step}.ckpt"
-        self.addition = {"ranks": ranks, "models": lightning_models.listing(trainer)}
+        self.addition = {"ranks": ranks, "models": models.listing(trainer)}
         try:
             trainer.save_checkpoint(path)
             _finish_writing(trainer.strategy.checkpoint_io)
-            lightning_models.enclose(trainer, self.addition["models"], path)
+            models.enclose(trainer, self.addition["models"], path)
         finally:
             self.addition = None
         trainer.strategy.barrier()  # Pods may share the disk.

@@ -14,8 +14,8 @@ from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
-from ..sections import slow_section
-from .interception import intercepted
+from ...sections import slow_section
+from ..rank.interception import intercepted
 
 _PERSISTENT_WORKERS = (
     "The generators of persistent DataLoader workers cannot be restored. The samples come in the same order as in an "

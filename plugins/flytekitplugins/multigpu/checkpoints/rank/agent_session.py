@@ -11,9 +11,17 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import supervisor, wire
-from ..checkpoints import session, sigterm, volumes
-from ..checkpoints.messages import (
+from ... import supervisor
+from ...adapters.flyte1.checkpoint import RankCheckpoint
+from ...adapters.flyte1.execution import replace_checkpoint
+from ...hangs.rank import collectives
+from ...protocol import wire
+from ...protocol.messages import Progressed, Resumed
+from ...protocol.rank_messages import RankAssignment
+from ...sections import slow_section
+from ...system.child import Channel
+from ..core import volumes
+from ..core.messages import (
     ATTEMPT_VARIABLE,
     SCRATCH_VARIABLE,
     CheckpointAnswer,
@@ -22,13 +30,7 @@ from ..checkpoints.messages import (
     SaveWanted,
     transfer_limit,
 )
-from ..child import Channel
-from ..gang.messages import Progressed, Resumed
-from ..sections import slow_section
-from . import collectives
-from .flyte_checkpoint import RankCheckpoint
-from .flytekit_hooks import replace_checkpoint
-from .messages import RankAssignment
+from . import session, sigterm
 
 
 def install(assignment: RankAssignment, channel: Channel) -> None:

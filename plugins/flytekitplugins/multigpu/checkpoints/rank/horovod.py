@@ -17,14 +17,14 @@ from typing import Any
 
 import wrapt
 
-from ..child import Channel
-from ..gang.messages import Progressed, Resumed
-from ..rank.messages import RankAssignment
-from ..rank.watching.messages import WatchNotice
-from ..sections import slow_section
+from ...hangs.core.rank_messages import WatchNotice
+from ...protocol.messages import Progressed, Resumed
+from ...protocol.rank_messages import RankAssignment
+from ...sections import slow_section
+from ...system.child import Channel
+from ..core.messages import SCRATCH_VARIABLE
 from . import horovod_state
 from .horovod_files import Commit, CommitFiles
-from .messages import SCRATCH_VARIABLE
 
 _SMALL_STATE = 2**20
 # Of the time since the commit before, how much a commit waits for a larger state to be written.

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from ..rank.messages import IN_RANK_VARIABLE
-from ..settings.values import variable
-from ..storage.errors import StoreError
-from .attempts import Attempt
-from .format import Name, Unusable
-from .keeper import Keeper
-from .messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
-from .transfer import Transfer
+from ...protocol.rank_messages import IN_RANK_VARIABLE
+from ...settings.values import variable
+from ...storage.errors import StoreError
+from ..core.attempts import Attempt
+from ..core.format import Name, Unusable
+from ..core.messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
+from ..core.pod_checkpoints import Keeper
+from ..core.transfer import Transfer
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def current() -> Session:
             "checkpoints.save and checkpoints.latest work only in the rank's own process, and this is a child of it. "
             "Call them in the task's function, and pass the path on"
         )
-    from ..rank.flytekit_hooks import checkpoint_prefixes
+    from ...adapters.flyte1.execution import checkpoint_prefixes
 
     prefix, previous = checkpoint_prefixes()
     if prefix is None:

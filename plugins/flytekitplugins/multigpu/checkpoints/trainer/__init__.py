@@ -18,10 +18,12 @@ import transformers
 from transformers import TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from . import save, scratch_dir, single_use, trainer_resuming
-from .sigterm import StopRequest
-from .trainer_batches import Prefetch
-from .trainer_resuming import ADDITIONS, BEST
+from .. import save, scratch_dir
+from ..rank import single_use
+from ..rank.sigterm import StopRequest
+from . import resuming
+from .batches import Prefetch
+from .resuming import ADDITIONS, BEST
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -72,7 +74,7 @@ class _Run:
         self._stopping = self._is_in_epoch = self._saves_at_epoch_end = self._has_begun = False
         self._restored_best: int | None = None
         if self._resumed:
-            self._restored_best = trainer_resuming.complete(self._trainer, self._resumed, self._hooks)
+            self._restored_best = resuming.complete(self._trainer, self._resumed, self._hooks)
         self._prefetch = Prefetch(self._trainer, self._resumed, self._hooks)
         self._sigterm = StopRequest(_users_handlers, lambda: any(frame is each for each in _stack()))
         self._sigterm.listen()
@@ -90,7 +92,7 @@ class _Run:
 
     def epoch_begins(self) -> None:
         if self._resumed and not self._has_begun:  # Only now, as `eval_on_start` has changed them once more.
-            trainer_resuming.restore_callbacks(self._trainer, self._resumed)
+            resuming.restore_callbacks(self._trainer, self._resumed)
         self._is_in_epoch = self._has_begun = True
 
     def step_ended(self, control: TrainerControl) -> None:
@@ -124,7 +126,7 @@ class _Run:
         if args.local_process_index == 0:
             shutil.rmtree(links, ignore_errors=True)
             (links / ADDITIONS).mkdir(parents=True)
-            (links / trainer_resuming.MARK).touch()
+            (links / resuming.MARK).touch()
             for entry in folder.glob("*"):
                 (links / entry.name).symlink_to(entry)
             best = folder.with_name(f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")

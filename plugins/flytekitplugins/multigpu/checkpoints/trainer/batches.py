@@ -15,8 +15,8 @@ from typing import Any
 from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 from torch.utils.data import IterableDataset
 
-from .interception import intercepted
-from .trainer_resuming import ADDITIONS
+from ..rank.interception import intercepted
+from .resuming import ADDITIONS
 
 
 class Prefetch:

@@ -14,8 +14,9 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from . import latest, single_use
-from .interception import intercepted
+from .. import latest
+from ..rank import single_use
+from ..rank.interception import intercepted
 
 # Two levels down, or the Trainer would take the best checkpoint for a further adapter.
 ADDITIONS = Path("multigpu")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ..early_variables import names
-from ..early_variables.messages import ImportedUnder
-from ..gang.messages import Start
-from ..pod.context import Pod
-from ..pod.logs import log
-from ..pod.ranks import Rank
-from ..pod.service import Service
-from ..wire import Message
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...agent.service import Service
+from ...protocol.messages import Start
+from ...protocol.wire import Message
+from ...system.logs import log
+from ..core import names
+from ..core.messages import ImportedUnder
 
 
 class EarlyVariables(Service):

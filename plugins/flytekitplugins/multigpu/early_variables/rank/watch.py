@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from . import names
+from ..core import names
 
 # These import torch only because the fork server already has.
 _NOT_THE_USERS = ("flytekit", "flytekitplugins", *names.LIBRARIES)

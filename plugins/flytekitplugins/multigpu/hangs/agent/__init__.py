@@ -1,3 +1,1 @@
-"""The pod's part in hang detection: progress, evidence of work, and stacks."""
-
-from .service import Watching as Watching
+"""A pod's part: progress, evidence of work, and stacks."""

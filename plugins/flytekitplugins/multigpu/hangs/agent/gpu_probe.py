@@ -6,7 +6,8 @@ import contextlib
 import time
 from dataclasses import dataclass
 
-from ... import child, wire
+from ...protocol import wire
+from ...system import child
 
 BUSY_PERCENT = 5
 _INTERVAL = 0.25
@@ -26,7 +27,7 @@ def look() -> GpusBusy:
     try:
         import pynvml
 
-        from ...checks import nvml
+        from ...health.checks import nvml
     except ImportError as error:
         return GpusBusy(absent=str(error))
     try:

@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import time
 
-from ...pod.context import Pod
-from ...pod.logs import ProcessLog
+from ...agent.context import Pod
+from ...system.logs import ProcessLog
 from . import gpu_probe
 
 _ANSWER_TIMEOUT = 20.0

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from ...rank.messages import IN_RANK_VARIABLE
+from ...protocol.rank_messages import IN_RANK_VARIABLE
 
 # After a longer pause, a process id may have passed to another process unseen.
 _MEMORY = 30.0

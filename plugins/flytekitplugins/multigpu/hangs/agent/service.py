@@ -9,14 +9,14 @@ import time
 from dataclasses import replace
 from importlib import metadata
 
-from ...gang.hangs.reports import Inquire, Overview, Pulse, RankState, Testimony, settle_time
-from ...gang.messages import RankFinished, RoundFailed, Start, Stop
-from ...pod import memory
-from ...pod.context import Pod
-from ...pod.logs import log
-from ...pod.ranks import Rank
-from ...pod.service import Service
-from ...rank.watching.messages import (
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...agent.service import Service
+from ...protocol.messages import RankFinished, RoundFailed, Start, Stop
+from ...protocol.wire import Message
+from ...system import memory
+from ...system.logs import log
+from ..core.rank_messages import (
     ANSWERS,
     BEAT_VARIABLE,
     BUFFER_VARIABLES,
@@ -28,11 +28,11 @@ from ...rank.watching.messages import (
     ReporterStarted,
     WatchNotice,
 )
-from ...wire import Message
+from ..core.reports import Inquire, Overview, Pulse, RankState, Testimony, settle_time
 from . import kernel, stacks
-from .desk import Desk
-from .family import Families
 from .gpus import GpuActivity
+from .rank_processes import Families
+from .stack_server import Desk
 from .tracker import Tracker
 from .work import CALLS, GPU, IO, NETWORK
 

@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 import socket
 
-from ... import desk_address
-from ...gang.hangs.reports import Overview, OverviewWanted
-from ...gang.hangs.watch import PATIENCE
-from ...pod.context import Pod
-from ...pod.link import Link
-from ...pod.logs import log
+from ...agent.context import Pod
+from ...system.link import Link
+from ...system.logs import log
+from ..core import stack_socket
+from ..core.reports import Overview, OverviewWanted
+from ..core.watch import PATIENCE
 
 _PATIENCE = PATIENCE + 5
 
@@ -25,7 +25,7 @@ class Desk:
     async def open(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
         try:
-            with desk_address.of(self._pod.directory) as address:
+            with stack_socket.of(self._pod.directory) as address:
                 listener.bind(address)
             self._server = await asyncio.start_unix_server(self._on_connection, sock=listener)
         except OSError as error:

@@ -16,10 +16,10 @@ from dataclasses import replace
 
 import psutil
 
-from ...failure import shorten
-from ...gang.hangs.reports import Stack
-from ...rank import frames
-from ...rank.watching.messages import DOORBELL, DUMPS, STACK_SIGNAL
+from ...protocol.failure import shorten
+from ...system import frames
+from ..core.rank_messages import DOORBELL, DUMPS, STACK_SIGNAL
+from ..core.reports import Stack
 from . import kernel
 from .tracker import Tracker, is_stopped
 

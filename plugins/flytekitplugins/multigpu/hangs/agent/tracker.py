@@ -9,11 +9,11 @@ from collections.abc import Collection
 
 import psutil
 
-from ...gang.hangs.reports import Condition, RankState, Section, settle_time
-from ...pod.ranks import Rank
-from ...rank.watching.messages import ANSWERS, TALLY, GroupJoined, RankStatus
+from ...agent.ranks import Rank
 from ...sections import SECTIONS, OpenSection, open_sections
 from ...settings.platform import Settings
+from ..core.rank_messages import ANSWERS, TALLY, GroupJoined, RankStatus
+from ..core.reports import Condition, RankState, Section, settle_time
 from . import kernel
 from .calls import CallMeter
 from .work import LIKE_SPINNING, WorkMeter

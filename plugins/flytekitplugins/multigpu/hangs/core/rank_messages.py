@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, field
 
-from ...gang.hangs.reports import Wait
-from ...wire import Message
+from ...protocol.wire import Message
+from .reports import Wait
 
 # A byte written to this named pipe asks for a RankStatus with stacks.
 DOORBELL = "doorbell"

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ...protocol.messages import Heartbeat
+from ...protocol.wire import Message
 from ...settings.timeouts import Limits
-from ...wire import Message
-from ..messages import Heartbeat
 
 WORLD = "world"
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from ...failure import Failure
+from ...protocol.actions import Action, Log, Send, Stalled
+from ...protocol.failure import Failure
+from ...protocol.messages import RoundFailed, Seat
+from ...protocol.wire import Message
 from ...settings.platform import Settings
 from ...settings.values import format_duration
-from ...wire import Message
-from ..actions import Action, Log, Send, Stalled
-from ..messages import RoundFailed, Seat
 from .analysis import Finding, assess
 from .reports import Inquire, Overview, OverviewWanted, Pulse, RankState, Stack, Testimony, settle_time
 from .wording import Scene

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from ...failure import Failure, name_ranks, name_some
+from ...protocol import diagnoses
+from ...protocol.failure import Failure, name_ranks, name_some
+from ...protocol.messages import Seat
 from ...settings.platform import Settings
 from ...settings.values import format_duration
-from .. import diagnoses
-from ..messages import Seat
 from .analysis import Finding
 from .reports import WORLD, RankState, Stack, Wait, unpack_ranks
 

@@ -20,8 +20,8 @@ from typing import Any
 
 import wrapt
 
+from ..core.rank_messages import ANSWERS
 from . import dependence
-from .messages import ANSWERS
 
 _INTERVAL = 0.2
 # Longer than the agent leaves between two measurements.

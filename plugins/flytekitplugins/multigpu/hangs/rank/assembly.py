@@ -8,9 +8,9 @@ from pathlib import Path
 
 import wrapt
 
-from ...child import Channel
+from ...protocol.rank_messages import RankAssignment
 from ...sections import DIRECTORY_VARIABLE, SECTIONS
-from ..messages import RankAssignment
+from ...system.child import Channel
 from . import answers, horovod_hooks, stacks, torch_hooks
 from .progress import Progress
 from .reporter import Reporter

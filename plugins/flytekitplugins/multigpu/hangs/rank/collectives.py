@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..wire import Message
+from ...protocol.wire import Message
 
 # This byte, written to the reporter's named pipe, asks for CollectivesBegun.
 COUNTS_WANTED = b"#"

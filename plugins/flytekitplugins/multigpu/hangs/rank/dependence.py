@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from .threads import frames_by_thread
+from ...system.thread_frames import frames_by_thread
 
 _MOST_TASKS = 1000
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...gang.hangs.reports import WORLD, Wait, pack_ranks
-from .. import collectives
+from ..core.reports import WORLD, Wait, pack_ranks
+from . import collectives
 from .progress import Progress
 
 MOST_FRUITLESS_RESETS = 3

@@ -6,7 +6,7 @@ import os
 import random
 import threading
 
-from .threads import frames_by_thread, is_in_backward, uses_cuda
+from ...system.thread_frames import frames_by_thread, is_in_backward, uses_cuda
 
 _OUR_WAITS = {(f"{__package__}.torch_hooks", "wait"), (f"{__package__}.horovod_hooks", "watched_wait")}
 _random = random.SystemRandom()

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from ...child import Channel
-from ...gang.hangs.reports import Wait
-from ..messages import RankAssignment
-from .messages import OUT_OF_THE_WAY, TALLY, GroupJoined, WatchNotice
+from ...protocol.rank_messages import RankAssignment
+from ...system.child import Channel
+from ..core.rank_messages import OUT_OF_THE_WAY, TALLY, GroupJoined, WatchNotice
+from ..core.reports import Wait
 
 
 class Source(Protocol):

@@ -11,11 +11,11 @@ import threading
 import time
 from pathlib import Path
 
-from ...child import Channel
-from ...gang.hangs.reports import Wait, settle_time
-from .. import collectives
-from . import answers, pace, stacks, threads
-from .messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
+from ...system import thread_frames
+from ...system.child import Channel
+from ..core.rank_messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
+from ..core.reports import Wait, settle_time
+from . import answers, collectives, pace, stacks
 from .progress import Progress, Source
 
 _MOST_WAITS = 16
@@ -96,11 +96,13 @@ class Reporter(threading.Thread):
         waiting = pace.is_waiting() if progress.joined else None
         kept = tuple(waits[:_MOST_WAITS])
         callers = self._callers.look() if now - self._moved_at >= self._settle / 2 else ()
-        return RankStatus(moves, self._returned, kept, runs_on, entered, dump, waiting, threads.uses_cuda(), callers)
+        return RankStatus(
+            moves, self._returned, kept, runs_on, entered, dump, waiting, thread_frames.uses_cuda(), callers
+        )
 
     def _runs_on(self, now: float, *, has_waits: bool) -> bool:
         """A pending collective need not block. A main thread that is seen in different places does not spin in one."""
-        place = threads.place_of_main_work() if has_waits else None
+        place = thread_frames.place_of_main_work() if has_waits else None
         if place is None:
             self._ran_on_at = -math.inf
         elif self._place not in (None, place):

@@ -14,9 +14,9 @@ from typing import Any
 
 import wrapt
 
+from ...system.thread_frames import frames_by_thread
+from ..core.rank_messages import DUMPS, STACK_SIGNAL
 from . import answers
-from .messages import DUMPS, STACK_SIGNAL
-from .threads import frames_by_thread
 
 _MOST_THREADS = 100
 _MOST_FRAMES = 200

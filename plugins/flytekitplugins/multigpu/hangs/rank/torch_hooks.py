@@ -17,12 +17,12 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from ...gang.hangs.reports import WORLD, Wait, pack_ranks
 from ...settings.values import format_duration
-from .. import collectives
-from .messages import BUFFER_VARIABLES, COLLECTIVE_CHOSEN_VARIABLE, OUT_OF_THE_WAY
+from ...system.thread_frames import frames_by_thread
+from ..core.rank_messages import BUFFER_VARIABLES, COLLECTIVE_CHOSEN_VARIABLE, OUT_OF_THE_WAY
+from ..core.reports import WORLD, Wait, pack_ranks
+from . import collectives
 from .progress import Progress
-from .threads import frames_by_thread
 
 # Seconds that each passes to torch unasked. The outermost caller decides. Lightning passes torch's own constant.
 _UNASKED = {"transformers": (1800,), "accelerate": (600, 1800), "deepspeed": (1800,)}

@@ -11,14 +11,14 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
+from ...protocol.wire import Message
+from ...settings.values import format_duration
+from ...system.logs import ProcessLog
+from ...system.spawner import Spawner, Worker
 from ..checks import catalogue, worker
 from ..checks.base import Context
 from ..checks.catalogue import Check
-from ..gang.health import Finding
-from ..pod.logs import ProcessLog
-from ..pod.spawner import Spawner, Worker
-from ..settings.values import format_duration
-from ..wire import Message
+from ..core.messages import Finding
 
 # A process on a wedged GPU may outlive SIGKILL.
 _EXIT_PATIENCE = 10.0

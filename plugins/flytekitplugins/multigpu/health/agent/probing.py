@@ -9,19 +9,19 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
+from ...agent.context import Pod
+from ...launchers import defaults
+from ...protocol.failure import shorten
+from ...protocol.messages import Rendezvous, Start
+from ...protocol.roster import LOOPBACK
+from ...protocol.wire import Message
+from ...settings.values import format_duration
+from ...system import network
+from ...system.logs import ProcessLog
+from ...system.spawner import Worker
 from ..checks import all_reduce, reachability
-from ..failure import shorten
-from ..gang import health
-from ..gang.health import Probed
-from ..gang.messages import Rendezvous, Start
-from ..gang.roster import LOOPBACK
-from ..launchers import defaults
-from ..pod import network
-from ..pod.context import Pod
-from ..pod.logs import ProcessLog
-from ..pod.spawner import Worker
-from ..settings.values import format_duration
-from ..wire import Message
+from ..core import messages
+from ..core.messages import Probed
 from .check_runner import Crashed, hear, supervised
 
 _MAX_ERROR_CHARACTERS = 600
@@ -32,24 +32,24 @@ class Probing:
         self._pod = pod
         self._tasks: list[asyncio.Task[None]] = []
         self._ending: list[asyncio.Task[None]] = []
-        self._meeting: asyncio.Future[health.Meet] | None = None
+        self._meeting: asyncio.Future[messages.Meet] | None = None
 
     def handle(self, message: Message) -> None:
-        if isinstance(message, health.Listen | health.PrepareMeeting | health.StopProbing | Start):
+        if isinstance(message, messages.Listen | messages.PrepareMeeting | messages.StopProbing | Start):
             for task in self._tasks:
                 task.cancel()
             self._ending = [task for task in (*self._ending, *self._tasks) if not task.done()]
             self._tasks.clear()
-        if isinstance(message, health.Listen):
+        if isinstance(message, messages.Listen):
             self._begin(message.id, self._listen(message))
-        elif isinstance(message, health.Dial):
+        elif isinstance(message, messages.Dial):
             self._begin(message.id, self._dial(message))
-        elif isinstance(message, health.PrepareMeeting):
+        elif isinstance(message, messages.PrepareMeeting):
             self._meeting = asyncio.get_running_loop().create_future()
             self._begin(message.id, self._meet(message, self._meeting))
-        elif isinstance(message, health.Meet) and self._meeting and not self._meeting.done():
+        elif isinstance(message, messages.Meet) and self._meeting and not self._meeting.done():
             self._meeting.set_result(message)
-        elif isinstance(message, health.StopProbing) and message.id is not None:
+        elif isinstance(message, messages.StopProbing) and message.id is not None:
             self._begin(message.id, self._confirm_stop(message.id))
 
     def _begin(self, id: int, work: Coroutine[Any, Any, None]) -> None:
@@ -70,27 +70,27 @@ class Probing:
         await self._earlier_probes_gone()
         self._pod.send(Probed(id))
 
-    async def _listen(self, request: health.Listen) -> None:
+    async def _listen(self, request: messages.Listen) -> None:
         with network.listen(loopback_only=request.seat.address == LOOPBACK) as listener:
             server = await reachability.greet(listener, request.seat.index)
             with contextlib.closing(server):
                 self._pod.send(Probed(request.id, port=listener.getsockname()[1]))
                 await asyncio.Event().wait()
 
-    async def _dial(self, request: health.Dial) -> None:
+    async def _dial(self, request: messages.Dial) -> None:
         self._pod.send(Probed(request.id, unreachable=await reachability.unreachable(request)))
 
-    async def _meet(self, request: health.PrepareMeeting, meeting: asyncio.Future[health.Meet]) -> None:
+    async def _meet(self, request: messages.PrepareMeeting, meeting: asyncio.Future[messages.Meet]) -> None:
         await self._earlier_probes_gone()
         as_a_round = Start(0, request.seat, request.rank, 2, 2, Rendezvous())
         environment = defaults.interfaces(as_a_round, os.environ, "GLOO_SOCKET_IFNAME")
-        output = ProcessLog(f"check {health.ALL_REDUCE}", quiet=True)
+        output = ProcessLog(f"check {messages.ALL_REDUCE}", quiet=True)
         process = await self._pod.spawner.start(all_reduce.__name__, "all-reduce", output, environment, lasting=True)
         async with supervised(process):
             if await self._ask(process, request) and await self._ask(process, await meeting):
                 await asyncio.Event().wait()  # The partner may not have finished.
 
-    async def _ask(self, process: Worker, request: health.PrepareMeeting | health.Meet) -> bool:
+    async def _ask(self, process: Worker, request: messages.PrepareMeeting | messages.Meet) -> bool:
         limit = self._pod.settings.check_timeout
         process.link.send(request)
         try:

@@ -9,18 +9,19 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...agent.service import Service
+from ...protocol.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start, Stop
+from ...protocol.wire import Message
+from ...storage.errors import StoreError
+from ...system.logs import ProcessLog, log
 from ..checks import blob_store, catalogue, monitor
 from ..checks.base import Context, Occasion, worst
 from ..checks.catalogue import Check
-from ..gang import check_failures, health
-from ..gang.health import Finding
-from ..gang.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start, Stop
-from ..pod.context import Pod
-from ..pod.logs import ProcessLog, log
-from ..pod.ranks import Rank
-from ..pod.service import Service
-from ..storage.errors import StoreError
-from ..wire import Message
+from ..core import failures as check_failures
+from ..core import messages
+from ..core.messages import Finding
 from .check_runner import CheckRunner, Crashed, hear, supervised
 from .probing import Probing
 
@@ -36,7 +37,7 @@ class Checking(Service):
         self._context = Context()
         self._ran: set[Check] = set()
         """The built-in checks that found something to look at."""
-        self._report: health.Checked | None = None
+        self._report: messages.Checked | None = None
         self._reported_on: object = None
         self._logged: set[tuple[str, str]] = set()
         self._probing = Probing(pod)
@@ -68,10 +69,10 @@ class Checking(Service):
         self._ran = {check for check, finding in first.items() if finding.status != "skipped"}
         seen = {check.name: finding.observed for check, finding in first.items() if finding.observed}
         self._context = replace(self._context, first_seen=seen)
-        self._report = health.Checked(backend=self._backend(), matmul_seconds=seen.get("matmul", {}).get("seconds"))
+        self._report = messages.Checked(backend=self._backend(), matmul_seconds=seen.get("matmul", {}).get("seconds"))
         self._take([*findings, *of_store], announce=True)
         counts = collections.Counter(self._weighed(finding).status for finding in (*findings, *of_store))
-        tally = ", ".join(f"{counts[status]} {status}" for status in reversed(health.STATUSES) if counts[status])
+        tally = ", ".join(f"{counts[status]} {status}" for status in reversed(messages.STATUSES) if counts[status])
         log.info(f"Health checks: {tally or 'none'} ({time.monotonic() - began:.2f} s).")
         if self._has_gpus or catalogue.INFINIBAND in self._ran:
             pod.background(self._monitor())
@@ -85,7 +86,7 @@ class Checking(Service):
         self._probing.handle(message)
         if isinstance(message, Stop):
             self._round, self._finished = None, message.manner == "finished"
-        elif isinstance(message, health.CheckAgain):
+        elif isinstance(message, messages.CheckAgain):
             if self._again:
                 self._again.cancel()
             self._again = self.pod.background(self._check_again(message))
@@ -121,7 +122,7 @@ class Checking(Service):
         return not self._ran.isdisjoint(catalogue.NVML)
 
     def _wanted(self, checks: Iterable[Check]) -> list[Check]:
-        return [check for check in checks if not health.is_skipped(check.name, self.pod.settings.skip_checks)]
+        return [check for check in checks if not messages.is_skipped(check.name, self.pod.settings.skip_checks)]
 
     def _on(self, occasion: Occasion) -> Context:
         return replace(self._context, occasion=occasion)
@@ -137,7 +138,7 @@ class Checking(Service):
             pod.code_needs_fresh_process,
         )
 
-    def _backend(self) -> health.Backend | None:
+    def _backend(self) -> messages.Backend | None:
         launcher = self.pod.settings.job.launcher
         if launcher == "single" or self.pod.identity.folded:
             return None
@@ -160,17 +161,17 @@ class Checking(Service):
         findings = await asyncio.gather(*map(probe, filter(None, dict.fromkeys([self._context.blob_prefix, outputs]))))
         return [replace(worst(findings), check=catalogue.BLOB_STORE.name)]
 
-    async def _check_again(self, request: health.CheckAgain) -> None:
+    async def _check_again(self, request: messages.CheckAgain) -> None:
         """The GPUs' state was read when the round ended, so only a thorough check reads it again."""
         repeated = (*catalogue.GPU_STATE, catalogue.MATMUL) if request.thorough else ()
         checks = [check for check in (*repeated, catalogue.INFINIBAND, catalogue.DISK) if check in self._ran]
         findings = await self._runner().run([*checks, *self._wanted(self._custom)], self._on("again"))
-        self._report = replace(self._report or health.Checked(), answers=request.id)
+        self._report = replace(self._report or messages.Checked(), answers=request.id)
         self._take(findings, announce=True)
 
     async def _monitor(self) -> None:
         names = tuple(check.name for check in catalogue.DURING_THE_RUN if check in self._ran)
-        xids = self._has_gpus and not health.is_skipped(catalogue.XID, self.pod.settings.skip_checks)
+        xids = self._has_gpus and not messages.is_skipped(catalogue.XID, self.pod.settings.skip_checks)
         output = ProcessLog("health monitor", quiet=True)
         try:
             process = await self.pod.spawner.start(monitor.__name__, "health-monitor", output, lasting=True)

@@ -7,10 +7,9 @@ import socket
 import time
 from datetime import timedelta
 
-from .. import child
-from ..gang.health import Meet, PrepareMeeting, Probed
-from ..gang.roster import LOOPBACK
-from ..pod import network
+from ...protocol.roster import LOOPBACK
+from ...system import child, network
+from ..core.messages import Meet, PrepareMeeting, Probed
 from .base import describe
 
 _ELEMENTS = {"gloo": 2**14, "nccl": 2**24}

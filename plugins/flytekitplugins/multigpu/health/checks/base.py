@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ..gang.health import STATUSES, Finding
+from ..core.messages import STATUSES, Finding
 
 Occasion = Literal["start", "run", "round-end", "again"]
 

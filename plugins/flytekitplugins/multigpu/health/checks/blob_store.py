@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 
-from ..gang.health import Finding
-from ..storage import blobs
-from ..storage.errors import Refused, StoreError
+from ...storage import blobs
+from ...storage.errors import Refused, StoreError
+from ..core.messages import Finding
 from .base import Context, failed, passed, skipped
 
 _REMEDY = "check the prefix, and the rights of the pod's service account."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..gang.health import ALL_REDUCE, REACHABILITY, Status, is_skipped
+from ..core.messages import ALL_REDUCE, REACHABILITY, Status, is_skipped
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from .base import describe, failed, passed, skipped, warned
 
 Function = Callable[[], object]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from .base import GIB, Context, failed, passed, size, warned
 
 _ENOUGH = GIB

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pynvml
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from . import nvml
 from .base import MIB, Context, failed, passed, size
 

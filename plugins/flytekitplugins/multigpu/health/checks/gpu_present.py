@@ -6,7 +6,7 @@ import os
 
 import pynvml
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from . import nvml
 from .base import REPLACE_NODE, Context, failed, passed, skipped, worst
 

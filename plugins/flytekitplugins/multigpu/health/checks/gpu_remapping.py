@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pynvml
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from . import nvml
 from .base import REPLACE_NODE, Context, failed, passed
 

@@ -7,7 +7,7 @@ import importlib.util
 import json
 from pathlib import Path
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from .base import Context, describe, failed, passed, skipped, warned
 
 _REMEDY = "run `flyte-multigpu install-horovod` in the image, after the last step that installs torch."

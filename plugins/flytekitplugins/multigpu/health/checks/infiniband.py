@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from .base import Context, failed, passed, skipped
 
 DEVICES = Path("/sys/class/infiniband")

@@ -6,7 +6,7 @@ import importlib.util
 import time
 from typing import TYPE_CHECKING
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from .base import REPLACE_NODE, Context, describe, failed, passed, skipped, warned, worst
 
 if TYPE_CHECKING:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from .. import child, wire
-from ..gang.health import Finding
+from ...protocol import wire
+from ...system import child
+from ..core.messages import Finding
 from .base import Context, describe
 from .catalogue import XID
 from .worker import run_built_in

@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from .base import REPLACE_NODE, failed, skipped, warned, worst
 
 _BROKEN = (

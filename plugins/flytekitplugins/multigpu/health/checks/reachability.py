@@ -7,8 +7,8 @@ import contextlib
 import os
 import socket
 
-from ..gang.health import Dial, Peer
-from ..settings.values import format_duration
+from ...settings.values import format_duration
+from ..core.messages import Dial, Peer
 
 # Longer than any packet, so that a link which drops full-sized ones is found too.
 _PADDING = bytes(20_000)

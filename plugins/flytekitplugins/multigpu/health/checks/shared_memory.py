@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 
-from ..gang.health import Finding
+from ..core.messages import Finding
 from .base import MIB, Context, passed, size, skipped, warned
 
 DIRECTORY = "/dev/shm"

@@ -12,8 +12,9 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from .. import child, wire
-from ..gang.health import Finding
+from ...protocol import wire
+from ...system import child
+from ..core.messages import Finding
 from . import stand_in
 from .base import Context, describe, failed, skipped, warned
 from .catalogue import Check

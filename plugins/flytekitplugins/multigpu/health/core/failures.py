@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..failure import Failure
-from .health import Finding
+from ...protocol.failure import Failure
+from .messages import Finding
 
 CODE = "NodeCheckFailed"
 _MOST_LINES_UP_FRONT = 12

@@ -7,16 +7,16 @@ import math
 import re
 from dataclasses import dataclass
 
-from ..failure import Failure, name_some
-from ..settings.platform import Settings
-from ..settings.values import format_duration
-from ..wire import Message
-from . import check_failures, health, pairing
-from .actions import Action, Log, Send
-from .check_failures import Fault
-from .health import Checked, Finding
-from .roster import Member, Roster
-from .survey import Survey
+from ...protocol.actions import Action, Log, Send
+from ...protocol.failure import Failure, name_some
+from ...protocol.roster import Member, Roster
+from ...protocol.wire import Message
+from ...settings.platform import Settings
+from ...settings.values import format_duration
+from . import failures, messages, pairing
+from .failures import Fault
+from .messages import Checked, Finding
+from .peer_checks import Survey
 
 # How long a job that cannot start still waits for the other pods' findings, to learn whether all of them fail.
 ROLL_CALL = 30.0
@@ -67,7 +67,7 @@ class Vetting:
 
     def handle(self, now: float, index: int, message: Message) -> list[Action]:
         """Sees every message from every pod."""
-        if isinstance(message, health.Probed) and self._survey:
+        if isinstance(message, messages.Probed) and self._survey:
             self._survey.hear(index, message)
         if not isinstance(message, Checked) or index not in self._roster.indexes:
             return []
@@ -75,7 +75,7 @@ class Vetting:
         record = self._records.setdefault(member.hello.incarnation, _Record(message))
         record.report = message
         if record.fault:
-            member.unfit = member.unfit or check_failures.of_one_pod(record.fault)
+            member.unfit = member.unfit or failures.of_one_pod(record.fault)
         elif message.failures:
             return self._leave_out(member, message.failures)
         return []
@@ -83,16 +83,16 @@ class Vetting:
     def explain(self, failure: Failure, members: list[Member]) -> Failure:
         """The real cause of a round's failure, if one of its pods has since been found faulty."""
         faults = self._faults(members)
-        is_ours = failure.code == check_failures.CODE
+        is_ours = failure.code == failures.CODE
         if not faults or not (is_ours or failure.code == "RankCrashed" or points_to_hardware(failure)):
             return failure
-        cause = self._verdict() if self._is_doomed() else check_failures.of_one_pod(faults[0])
+        cause = self._verdict() if self._is_doomed() else failures.of_one_pod(faults[0])
         return cause if is_ours else cause.noting(f"It showed as {failure.code}: {failure.summary}")
 
     def round_failed(self, now: float, failure: Failure, members: list[Member]) -> list[Action]:
         """Called when the round's ranks are gone and a restart will follow."""
         self._abandoned = 0
-        self._thorough = failure.code != check_failures.CODE and points_to_hardware(failure)
+        self._thorough = failure.code != failures.CODE and points_to_hardware(failure)
         if not self._thorough:
             members = [member for member in members if failure.code == "RankCrashed" and member.name == failure.pod]
         actions: list[Action] = []
@@ -100,7 +100,7 @@ class Vetting:
             if member.usable and (record := self._record(member)):
                 record.asked, record.answer_by = next(self._ids), now + self._settings.limits.startup
                 record.surveyed = record.surveyed and not self._thorough
-                actions.append(Send(member.index, health.CheckAgain(record.asked, self._thorough)))
+                actions.append(Send(member.index, messages.CheckAgain(record.asked, self._thorough)))
         return actions
 
     def advance(self, now: float, chosen: list[Member] | None) -> list[Action]:
@@ -130,7 +130,7 @@ class Vetting:
 
     def _leave_out(self, member: Member, findings: tuple[Finding, ...], *, proven: bool = True) -> list[Action]:
         fault = Fault(member.name, member.label, findings, proven)
-        failure = check_failures.of_one_pod(fault)
+        failure = failures.of_one_pod(fault)
         if self._settings.report_only:
             return [Log(f"{failure.summary} It stays in the job, because report_only is set.", warning=True)]
         self._records[member.hello.incarnation].fault = fault
@@ -158,12 +158,12 @@ class Vetting:
             gave_up = Log("The checks across pods are skipped, because pods keep leaving.", warning=True)
             return [gave_up] if len(records) >= 2 else []
         skipped = self._settings.skip_checks
-        reduces = self._thorough and not health.is_skipped(health.ALL_REDUCE, skipped)
+        reduces = self._thorough and not messages.is_skipped(messages.ALL_REDUCE, skipped)
         self._surveyed = [self._roster.members[index] for index in records]
         self._survey = Survey(
             self._roster.seats(self._surveyed),
             self._ids,
-            dial=not health.is_skipped(health.REACHABILITY, skipped),
+            dial=not messages.is_skipped(messages.REACHABILITY, skipped),
             backends={index: r.report.backend for index, r in records.items() if reduces and r.report.backend},
             limit=self._settings.check_timeout,
         )
@@ -182,7 +182,9 @@ class Vetting:
 
     def _end_survey(self) -> list[Action]:
         members, self._surveyed, self._survey = self._surveyed, [], None
-        return [Send(member.index, health.StopProbing()) for member in members if member.index in self._roster.members]
+        return [
+            Send(member.index, messages.StopProbing()) for member in members if member.index in self._roster.members
+        ]
 
     def _is_doomed(self) -> bool:
         job = self._settings.job
@@ -210,4 +212,4 @@ class Vetting:
         faults = sorted(self._faults(hosts), key=lambda fault: not fault.proven)
         nodes = {member.hello.node or member.name for member in hosts}
         hopeless = len(faults) == job.pods and len(nodes) >= 2 and all(fault.proven for fault in faults)
-        return check_failures.of_the_job(faults, pods=job.pods, needed=job.min_pods, hopeless=hopeless)
+        return failures.of_the_job(faults, pods=job.pods, needed=job.min_pods, hopeless=hopeless)

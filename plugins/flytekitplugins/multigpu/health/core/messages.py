@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from ..failure import shorten
-from ..wire import Message
-from .messages import Seat
+from ...protocol.failure import shorten
+from ...protocol.messages import Seat
+from ...protocol.wire import Message
 
 Status = Literal["skipped", "pass", "warn", "fail"]
 STATUSES: tuple[Status, ...] = ("skipped", "pass", "warn", "fail")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..failure import name_some
-from ..wire import Message
-from . import health, pairing
-from .actions import Action, Log, Send
-from .health import Backend, Finding, Peer, Probed
-from .messages import Seat
+from ...protocol.actions import Action, Log, Send
+from ...protocol.failure import name_some
+from ...protocol.messages import Seat
+from ...protocol.wire import Message
+from . import messages, pairing
+from .messages import Backend, Finding, Peer, Probed
 from .pairing import Pair
 
 # A link counts as broken only by its last try, which is long enough for a starved pod and for lost packets.
@@ -87,18 +87,18 @@ class Survey:
         yield from self._check_pairs([index for index in self._backends if index not in self.faults])
         # A GPU in exclusive mode takes no rank while a probe still holds it.
         id, on_gpus = next(self._ids), [index for index, backend in self._backends.items() if backend == "nccl"]
-        yield _Step(id, dict.fromkeys(on_gpus, health.StopProbing(id)), 0)
+        yield _Step(id, dict.fromkeys(on_gpus, messages.StopProbing(id)), 0)
 
     def _check_links(self) -> _Steps:
         pods, id = list(self._seats), next(self._ids)
-        listening = yield _Step(id, {index: health.Listen(id, seat) for index, seat in self._seats.items()}, 0)
+        listening = yield _Step(id, {index: messages.Listen(id, seat) for index, seat in self._seats.items()}, 0)
         ports = {index: answer.port for index, answer in listening.items()}
         links = pairing.sample_links(pods)
         broken: dict[Pair, str] = {}
         for limit in DIAL_LIMITS:
             id, peers = next(self._ids), pairing.peers_in(links)
             targets = {i: tuple(self._peer(other, ports.get(other, 0)) for other in peers[i]) for i in peers}
-            answers = yield _Step(id, {index: health.Dial(id, targets[index], limit) for index in peers}, limit)
+            answers = yield _Step(id, {index: messages.Dial(id, targets[index], limit) for index in peers}, limit)
             broken = {
                 pairing.pair(index, other): why
                 for index in peers
@@ -110,7 +110,7 @@ class Survey:
             links = pairing.follow_up_links(pods, broken, links)
         guilty = pairing.blame_links(broken)
         undecided = {link for link in broken if guilty.isdisjoint(link)}
-        self._blame(health.REACHABILITY, "cannot connect with", _NETWORK_REMEDY, broken, guilty, undecided)
+        self._blame(messages.REACHABILITY, "cannot connect with", _NETWORK_REMEDY, broken, guilty, undecided)
 
     def _check_pairs(self, pods: list[int]) -> _Steps:
         rounds = pairing.Pairing(pods)
@@ -119,7 +119,7 @@ class Survey:
             answers: dict[int, Probed] = {}
             yield from self._meet(pairs, answers)
             if skipped := [answer.error for answer in answers.values() if answer.skipped]:
-                self._actions.append(Log(f"Health check {health.ALL_REDUCE} is skipped: {skipped[0]}"))
+                self._actions.append(Log(f"Health check {messages.ALL_REDUCE} is skipped: {skipped[0]}"))
                 return
             for both in pairs:
                 heard = [answers[index] for index in both if index in answers]
@@ -128,7 +128,7 @@ class Survey:
                 if error:
                     errors[both] = error
         guilty, undecided = rounds.guilty, rounds.undecided
-        self._blame(health.ALL_REDUCE, "cannot all-reduce with", _FABRIC_REMEDY, errors, guilty, undecided)
+        self._blame(messages.ALL_REDUCE, "cannot all-reduce with", _FABRIC_REMEDY, errors, guilty, undecided)
         for both in sorted(errors.keys() - undecided):
             if guilty.isdisjoint(both):
                 names = " and ".join(self._seats[index].name for index in both)
@@ -142,12 +142,12 @@ class Survey:
         requests: dict[int, Message] = {}
         for both in pairs:
             backend: Backend = "nccl" if all(self._backends[index] == "nccl" for index in both) else "gloo"
-            requests |= {i: health.PrepareMeeting(id, self._seats[i], rank, backend) for rank, i in enumerate(both)}
+            requests |= {i: messages.PrepareMeeting(id, self._seats[i], rank, backend) for rank, i in enumerate(both)}
         prepared = yield _Step(id, requests, self._limit, partners)
         results |= {index: answer for index, answer in prepared.items() if answer.error}
         ready = [both for both in pairs if all(index in prepared and index not in results for index in both)]
         id = next(self._ids)
-        requests = {i: health.Meet(id, self._peer(both[0], prepared[both[0]].port)) for both in ready for i in both}
+        requests = {i: messages.Meet(id, self._peer(both[0], prepared[both[0]].port)) for both in ready for i in both}
         results |= yield _Step(id, requests, self._limit, partners)
 
     def _blame(
@@ -170,4 +170,4 @@ class Survey:
         return Peer(index, self._seats[index].address, port)
 
     def _warn(self, text: str) -> None:
-        self._actions.append(Log(f"Health check {health.ALL_REDUCE}: {text}", warning=True))
+        self._actions.append(Log(f"Health check {messages.ALL_REDUCE}: {text}", warning=True))

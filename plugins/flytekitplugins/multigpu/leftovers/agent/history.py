@@ -13,9 +13,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import content, kernel
-from .notes import Note
-from .places import Kind, Places, with_parents
+from ..core import content
+from ..core.notes import Note
+from ..core.places import Kind, Places, with_parents
+from . import kernel
 
 # These keep a start and a restart quick beside a large tree. A search takes about 5 microseconds for an entry.
 _MOST_AT_FIRST = 3000

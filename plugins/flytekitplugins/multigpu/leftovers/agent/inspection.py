@@ -11,11 +11,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from . import content, kernel
+from ..core import content
+from ..core.messages import Findings, Mix, Refusal, Use
+from ..core.notes import Act, Note
+from ..core.rules import decisive
+from . import kernel
 from .history import History, Leftover, status_of
-from .messages import Findings, Mix, Refusal, Use
-from .notes import Act, Note
-from .rules import decisive
 
 _MOST_REPORTED = 20
 _MOST_LISTED = 20_000

@@ -8,11 +8,11 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable
 
-from . import content
+from ..core import content
+from ..core.messages import SetAside
+from ..core.places import with_parents
 from .history import History, Leftover, status_of
 from .inspection import Inspection, Seen
-from .messages import SetAside
-from .places import with_parents
 
 _PREFIX = "flyte-multigpu-leftovers-"
 _MOST_COPIED_BYTES = 64 * 1024 * 1024

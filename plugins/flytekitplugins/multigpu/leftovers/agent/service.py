@@ -12,19 +12,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from ..failure import Failure, name_some
-from ..gang.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start
-from ..pod.context import Pod
-from ..pod.logs import log
-from ..pod.ranks import Rank
-from ..pod.service import Service
-from ..wire import Message
-from . import notes, places
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...agent.service import Service
+from ...protocol.failure import Failure, name_some
+from ...protocol.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start
+from ...protocol.wire import Message
+from ...system.logs import log
+from ..core import notes, places
+from ..core.messages import Findings, InspectLeftovers, RoundResumes, SetAside
+from ..core.rules import CODE
+from ..tracker import Tracker
 from .history import History
-from .messages import Findings, InspectLeftovers, RoundResumes, SetAside
 from .moving import Mover
-from .rules import CODE
-from .tracker import Tracker
 
 T = TypeVar("T")
 

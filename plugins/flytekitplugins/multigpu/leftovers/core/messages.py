@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..wire import Message
+from ...protocol.wire import Message
 
 
 @dataclass(frozen=True)

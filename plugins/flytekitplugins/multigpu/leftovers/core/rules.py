@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..failure import Failure
-from ..gang.actions import Action, Send
-from ..gang.messages import Progressed, Resumed
-from ..wire import Message
+from ...protocol.actions import Action, Send
+from ...protocol.failure import Failure
+from ...protocol.messages import Progressed, Resumed
+from ...protocol.wire import Message
 from .messages import Findings, InspectLeftovers, Mix, Refusal, RoundResumes, SetAside, Use
 
 CODE = "LeftoverFiles"

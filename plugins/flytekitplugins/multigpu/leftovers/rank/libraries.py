@@ -13,8 +13,8 @@ from urllib.parse import unquote, urlsplit
 
 import wrapt
 
-from .notes import Act
-from .places import Places
+from ..core.notes import Act
+from ..core.places import Places
 
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 _QUERY = re.compile(r"\s*(select|with)\b(?!.*\bsqlite_)(?=.*\bfrom\b)", re.IGNORECASE | re.DOTALL)

@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..checkpoints.messages import SCRATCH_VARIABLE
-from ..rank.errors import chain
-from ..rank.messages import RankAssignment
-from . import libraries, notes
-from .notes import Act
+from ...checkpoints.core.messages import SCRATCH_VARIABLE
+from ...protocol.rank_messages import RankAssignment
+from ...rank.errors import chain
+from ..core import notes
+from ..core.notes import Act
+from . import libraries
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # Beyond this many a process notes no more files. The agent still finds them, in any folder that it may search.

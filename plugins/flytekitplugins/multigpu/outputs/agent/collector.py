@@ -12,14 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from ..child import Channel
-from ..failure import name_some
-from ..gang.messages import CollectFiles
-from ..storage import blobs
-from ..storage.errors import Missing, StoreError, Unavailable
-from ..storage.outage import Outage, ride_out
-from . import merging, records, writers
-from .records import CollectorAnswer, CollectorAwaits, CollectorOrder, CollectorWorks, RankFolders, Source, Upload
+from ...protocol.failure import name_some
+from ...protocol.messages import CollectFiles
+from ...storage import blobs
+from ...storage.errors import Missing, StoreError, Unavailable
+from ...storage.outage import Outage, ride_out
+from ...system.child import Channel
+from ..core import merging, records
+from ..core.records import CollectorAnswer, CollectorAwaits, CollectorOrder, CollectorWorks, RankFolders, Source, Upload
+from . import writers
 
 T = TypeVar("T")
 

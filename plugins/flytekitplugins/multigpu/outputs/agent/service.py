@@ -6,19 +6,19 @@ import asyncio
 import signal
 import time
 
-from ..failure import Failed, Failure
-from ..gang.messages import AllReturned, CollectFiles, FilesCollected, RankReturned, RoundFailed, Start
-from ..pod.context import Pod
-from ..pod.logs import ProcessLog
-from ..pod.ranks import Rank
-from ..pod.service import Service
-from ..pod.spawner import Worker
-from ..rank.messages import OTHERS_AT_WORK
-from ..settings.values import format_duration
-from ..storage.outage import OUTAGE_TIMEOUT
-from ..wire import Message
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...agent.service import Service
+from ...protocol.failure import Failed, Failure
+from ...protocol.messages import AllReturned, CollectFiles, FilesCollected, RankReturned, RoundFailed, Start
+from ...protocol.rank_messages import OTHERS_AT_WORK
+from ...protocol.wire import Message
+from ...settings.values import format_duration
+from ...storage.outage import OUTAGE_TIMEOUT
+from ...system.logs import ProcessLog
+from ...system.spawner import Worker
+from ..core.records import CollectorAnswer, CollectorAwaits, CollectorOrder, RankFolders
 from . import collector
-from .records import CollectorAnswer, CollectorAwaits, CollectorOrder, RankFolders
 
 
 class Collecting(Service):

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from ..failure import name_some
-from ..settings.values import format_duration
-from .records import CollectorAwaits, take_stamps
+from ...protocol.failure import name_some
+from ...settings.values import format_duration
+from ..core.records import CollectorAwaits, take_stamps
 
 # Below these it is a logger or a monitor, which would never end.
 _BYTES_PER_SECOND = 4096

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import get_args
 
-from .actions import Action, Send
-from .messages import CollectFiles, CollectionStep, ReturnedFiles, Seat
+from ...protocol.actions import Action, Send
+from ...protocol.messages import CollectFiles, CollectionStep, ReturnedFiles, Seat
 
 
 class Collection:

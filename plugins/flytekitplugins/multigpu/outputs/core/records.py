@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-from ..wire import Message
+from ...protocol.wire import Message
 
 
 class Stamp(NamedTuple):

@@ -24,16 +24,16 @@ from flytekit import FlyteContextManager, StructuredDataset
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 
-from ..checkpoints.messages import SCRATCH_VARIABLE
-from ..child import Channel
-from ..gang.messages import RankReturned, ReturnedFiles
-from ..rank import threads
-from ..rank.messages import OTHERS_AT_WORK, RankAssignment
-from ..storage import blobs
-from ..storage.outage import pauses
-from . import records
-from .collector import UPLOADS
-from .records import RankFolders, Upload
+from ...checkpoints.core.messages import SCRATCH_VARIABLE
+from ...protocol.messages import RankReturned, ReturnedFiles
+from ...protocol.rank_messages import OTHERS_AT_WORK, RankAssignment
+from ...rank import threads
+from ...storage import blobs
+from ...storage.outage import pauses
+from ...system.child import Channel
+from ..agent.collector import UPLOADS
+from ..core import records
+from ..core.records import RankFolders, Upload
 
 _PLAIN = (int, float, str, bool, type(None), datetime.date, datetime.timedelta, enum.Enum)
 _CONTAINERS = (list, dict, typing.Union, types.UnionType)

@@ -10,25 +10,25 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
 
-from ... import wire
-from ...failure import shorten
-from ...gang.actions import Action
-from ...gang.health import STATUSES, Finding
-from ...gang.messages import Heartbeat, Verdict
-from ...gang.roster import Roster
-from ...pod.context import Pod
-from ...pod.logs import log
-from ...pod.witness import Witness
+from ...agent.context import Pod
+from ...agent.event_listener import Witness
+from ...health.core.messages import STATUSES, Finding
+from ...protocol import wire
+from ...protocol.actions import Action
+from ...protocol.failure import shorten
+from ...protocol.messages import Heartbeat, Verdict
+from ...protocol.roster import Roster
 from ...redaction import current_redactor
-from ...report import lines, model
-from ...report.messages import Diary
-from ...report.model import Check, Event, Report
-from ...report.observer import Observer
-from ...report.publishing import Occasion, order_for
 from ...settings.values import variable
 from ...storage import blobs
 from ...storage.errors import Unavailable
 from ...storage.outage import Outage, pauses
+from ...system.logs import log
+from ..core import lines, model
+from ..core.messages import Diary
+from ..core.model import Check, Event, Report
+from ..core.observer import Observer
+from ..core.publishing import Occasion, order_for
 from .safety import harmless
 from .stream import Stream
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec
 
-from ...pod.logs import log
+from ...system.logs import log
 
 P = ParamSpec("P")
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from ...gang.messages import Start, Stop
-from ...pod.context import Pod
-from ...pod.ranks import Rank
-from ...pod.service import Service
-from ...rank.watching.messages import GroupJoined, RankStatus, ReporterStarted
+from ...agent.context import Pod
+from ...agent.ranks import Rank
+from ...agent.service import Service
+from ...hangs.core.rank_messages import GroupJoined, RankStatus, ReporterStarted
+from ...protocol.messages import Start, Stop
+from ...protocol.wire import Message
 from ...redaction import remember
 from ...redaction.rank_variables import CredentialsSet
-from ...report.messages import LastOutput, Pace, RanksRunning
-from ...report.stragglers import Tally
-from ...wire import Message
+from ..core.messages import LastOutput, Pace, RanksRunning
+from ..core.stragglers import Tally
 from .recorder import Recorder
 from .safety import harmless
 

@@ -7,8 +7,8 @@ import contextlib
 import queue
 import threading
 
-from ...pod.logs import STDOUT, log, write_lines
-from ...report.lines import VARIABLE
+from ...system.logs import STDOUT, log, write_lines
+from ..core.lines import VARIABLE
 
 _MOST_WAITING = 20_000
 

@@ -1,1 +1,1 @@
-"""What happened in an attempt: its record, and the ways of showing it."""
+"""The report's record, and the ways of showing it."""

@@ -6,7 +6,7 @@ import collections
 import heapq
 from collections.abc import Callable
 
-from ..failure import shorten
+from ...protocol.failure import shorten
 from .model import MAX_TEXT_CHARACTERS, Event
 
 MOST_OF_A_KIND = 200

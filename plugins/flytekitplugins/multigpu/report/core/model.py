@@ -7,10 +7,10 @@ import json
 from dataclasses import dataclass, field, is_dataclass
 from typing import Annotated, Literal
 
-from .. import wire
-from ..failure import Failure, shorten
-from ..gang.health import Status
-from ..redaction import current_redactor
+from ...health.core.messages import Status
+from ...protocol import wire
+from ...protocol.failure import Failure, shorten
+from ...redaction import current_redactor
 
 VERSION = 1
 FILE_NAME = "multigpu-report.json"

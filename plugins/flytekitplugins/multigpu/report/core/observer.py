@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..failure import shorten
-from ..gang import actions
-from ..gang import messages as m
-from ..gang.roster import Roster
-from ..settings.job import MAX_PODS
-from ..wire import Message
+from ...protocol import actions
+from ...protocol import messages as m
+from ...protocol.failure import shorten
+from ...protocol.roster import Roster
+from ...protocol.wire import Message
+from ...settings.job import MAX_PODS
 from . import accounts
-from .chronicle import Chronicle
+from .event_log import Chronicle
 from .messages import Diary
 from .model import Cause, Check, Event, Phase, PodRun, Report, Round
 from .round_observer import RoundObserver

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .. import wire
-from ..storage import blobs
+from ...protocol import wire
+from ...storage import blobs
 from . import accounts, counters, deck, model
 
 Occasion = Literal["running", "ended", "ended-again", "ended-without-lead"]

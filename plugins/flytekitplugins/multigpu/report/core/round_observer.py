@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ..failure import Failure, shorten
-from ..gang import actions
-from ..gang import messages as m
-from ..gang.hangs.reports import Testimony
-from ..wire import Message
-from .chronicle import Chronicle
+from ...hangs.core.reports import Testimony
+from ...protocol import actions
+from ...protocol import messages as m
+from ...protocol.failure import Failure, shorten
+from ...protocol.wire import Message
+from .event_log import Chronicle
 from .messages import LastOutput, Pace, RanksRunning
 from .model import Cause, Event, EventKind, Round, Stack, Straggler
 from .stragglers import StragglerWatch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from ..failure import name_ranks
+from ...protocol.failure import name_ranks
 from . import wording
 from .markup import printable
 from .model import Cause, Report

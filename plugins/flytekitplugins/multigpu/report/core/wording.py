@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 
-from ..failure import name_ranks, name_some
-from ..settings.values import format_duration
+from ...protocol.failure import name_ranks, name_some
+from ...settings.values import format_duration
 from .model import Cause, Report, Round, Stack
 
 _ROUTINE = ("pod_joined", "pod_ready", "round_running", "checkpoint_saved")

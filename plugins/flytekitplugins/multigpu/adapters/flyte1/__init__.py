@@ -1,0 +1,1 @@
+"""Flyte 1: flytekit's entry point, its types, and the files from which Flyte reads a task's result."""

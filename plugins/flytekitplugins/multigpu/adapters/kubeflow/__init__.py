@@ -1,0 +1,1 @@
+"""PyTorchJobs and MPIJobs of the Kubeflow training operator."""

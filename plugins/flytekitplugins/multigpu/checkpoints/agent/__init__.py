@@ -1,0 +1,1 @@
+"""A pod's part, and the process that uploads for it."""

@@ -1,0 +1,1 @@
+"""What serves the calls of the user's code."""

@@ -1,0 +1,1 @@
+"""A pod's part: finding them in the task's source."""

@@ -1,0 +1,1 @@
+"""A rank's part: noticing those that the source does not show."""

@@ -1,0 +1,1 @@
+"""Health checks of a pod, and of the links between pods."""

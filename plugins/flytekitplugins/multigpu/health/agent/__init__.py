@@ -1,0 +1,1 @@
+"""A pod's part: running its checks, and probing other pods."""

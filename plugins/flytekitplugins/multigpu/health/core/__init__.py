@@ -1,0 +1,1 @@
+"""Which pods are fit for the next round. No I/O."""

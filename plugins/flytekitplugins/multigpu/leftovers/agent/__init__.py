@@ -1,0 +1,1 @@
+"""A pod's part: finding leftovers, and setting them aside."""

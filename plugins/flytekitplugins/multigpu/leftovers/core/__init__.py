@@ -1,0 +1,1 @@
+"""What is noted of files, and the lead's rules."""

@@ -1,0 +1,1 @@
+"""A rank's part: noting what it does with files."""

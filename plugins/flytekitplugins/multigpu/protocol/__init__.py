@@ -1,0 +1,1 @@
+"""What processes and pods say to each other, and the values that their messages carry."""
