@@ -8,7 +8,15 @@ import time
 import click
 
 from flytekitplugins.multigpu.coordinator.coordinator import Coordinator
-from flytekitplugins.multigpu.hangs.core.reports import WORLD, Inquire, Pulse, RankState, Stack, Testimony, Wait
+from flytekitplugins.multigpu.hangs.core.reports import (
+    WORLD,
+    RankState,
+    RankStatesReply,
+    RankStatesRequest,
+    Stack,
+    StallHeartbeat,
+    Wait,
+)
 from flytekitplugins.multigpu.protocol import actions, wire
 from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.settings.job import JobRequest
@@ -21,7 +29,7 @@ FRAMES = "\n".join(f'  File "/work/model/layer{depth}.py", line {depth} in forwa
 class Job:
     def __init__(self, pods):
         self.pods, self.now, self.spent = pods, 0.0, 0.0
-        self.stalled_at = self.verdict = self.inquiry = None
+        self.stalled_at = self.verdict = self.request = None
         request = JobRequest("torch", "pytorch", pods, pods, ranks_per_pod=SLOTS, max_restarts=0)
         self.coordinator = Coordinator(resolve(request, {}), self.hello(0), self.now)
 
@@ -41,8 +49,8 @@ class Job:
                     self.say(index, m.Opened(round, m.Rendezvous()))
                 case actions.Send(index, m.Stop(round)):
                     self.say(index, m.Stopped(round))
-                case actions.Send(_, Inquire() as inquiry):
-                    self.inquiry = inquiry
+                case actions.Send(_, RankStatesRequest() as request):
+                    self.request = request
                 case actions.Store(verdict):
                     self.verdict = verdict
 
@@ -63,16 +71,16 @@ class Job:
         for index in range(self.pods):
             self.say(index, m.Heartbeat("running its ranks", 1 << 34, 1 << 36))
             if self.stalled_at is not None and (index + int(self.now)) % 5 == 0:
-                self.say(index, Pulse(round=0, states=self.states(index)))
+                self.say(index, StallHeartbeat(round=0, states=self.states(index)))
         self.timed(lambda: self.coordinator.tick(self.now))
 
     def testify(self):
-        inquiry, self.inquiry = self.inquiry, None
+        request, self.request = self.request, None
         for index in range(self.pods):
             ranks = [state.rank for state in self.states(index)]
             stacks = [Stack(tuple(rank for rank in ranks if rank != CULPRIT), FRAMES, "train.py:9, in step")]
             stacks += [Stack((CULPRIT,), FRAMES[:-60], "data.py:4, in read")] * (CULPRIT in ranks)
-            self.say(index, Testimony(0, inquiry.number, self.states(index), tuple(stacks)))
+            self.say(index, RankStatesReply(0, request.number, self.states(index), tuple(stacks)))
 
     def cost_of(self, work):
         before = self.spent
@@ -97,7 +105,7 @@ def main(pods):
     job.stalled_at, waiting, diagnosis = job.now, [], 0.0
     while job.verdict is None:
         waiting.append(job.cost_of(job.second))
-        if job.inquiry:
+        if job.request:
             diagnosis = job.cost_of(job.testify)
     click.echo(f"While ranks wait: {100 * sum(waiting) / len(waiting):.1f}% of a core")
     failure = job.verdict.failure

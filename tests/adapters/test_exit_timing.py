@@ -27,12 +27,12 @@ def join(roster, index, now):
 class Lead:
     """`announce_and_exit` on a clock that only its own sleeping moves. `events` are by the second."""
 
-    def __init__(self, monkeypatch, present, layout="pytorch", folded=False):
+    def __init__(self, monkeypatch, present, layout="pytorch", is_local=False):
         self.now, self.events, self.told, self.exited = 0.0, {}, [], None
         self.roster = Roster(settings().job)
         for index in present:
             join(self.roster, index, self.now)
-        identity = Identity(0, "job-worker-0", folded=folded)
+        identity = Identity(0, "job-worker-0", is_local=is_local)
         self.pod = SimpleNamespace(settings=settings(layout), identity=identity, exit_timing=ExitTiming())
         self.pod.exit = lambda code: setattr(self, "exited", (self.now, code))
         monkeypatch.setattr(ending, "time", SimpleNamespace(monotonic=lambda: self.now))
@@ -54,7 +54,7 @@ def test_an_undisturbed_job_exits_at_once_and_together(monkeypatch):
     assert lead.told == [AllPresent(), Verdict()]
 
 
-@pytest.mark.parametrize("kind", [{"layout": "mpi"}, {"layout": "single"}, {"folded": True}])
+@pytest.mark.parametrize("kind", [{"layout": "mpi"}, {"layout": "single"}, {"is_local": True}])
 def test_only_a_pytorch_job_ever_waits(monkeypatch, kind):
     assert Lead(monkeypatch, [0], **kind).exits_after() == 0
 

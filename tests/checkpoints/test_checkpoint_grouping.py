@@ -15,7 +15,7 @@ class Job:
         self.counts = dict.fromkeys(self.ranks, 0)
         self.blocked, self.open, self.sent, self.errors = set(), {}, [], []
         for position in range(pods):
-            self.tell(c.PodSeated(position, tuple(self.ranks[position * slots :][:slots])))
+            self.tell(c.PodRanks(position, tuple(self.ranks[position * slots :][:slots])))
 
     def tell(self, message):
         self.tally.handle(self.now, message)

@@ -96,7 +96,7 @@ class Job(RuleBasedStateMachine):
     @rule(choice=any_pod, rank=st.integers(-1, 5))
     def a_pod_speaks_of_an_old_round_or_anothers_rank(self, choice, rank):
         if (pod := self.pod(choice)) and pod.start:
-            pod.say(m.RankFinished(pod.start.round - (rank in pod.start.seat.ranks), rank))
+            pod.say(m.RankFinished(pod.start.round - (rank in pod.start.assignment.ranks), rank))
 
     @invariant()
     def there_is_at_most_one_verdict(self):
@@ -107,7 +107,7 @@ class Job(RuleBasedStateMachine):
     def ranks_are_unique_and_without_gaps_and_follow_the_pods(self):
         request = self.job.settings.job
         for round, starts in self.job.starts.items():
-            assert [rank for start in starts for rank in start.seat.ranks] == list(range(starts[0].world_size))
+            assert [rank for start in starts for rank in start.assignment.ranks] == list(range(starts[0].world_size))
             assert self.job.members(round) == sorted(set(self.job.members(round)))
             assert request.min_pods <= len(starts) <= request.max_pods
             assert round <= self.job.settings.max_restarts

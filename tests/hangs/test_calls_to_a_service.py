@@ -21,7 +21,7 @@ from flytekitplugins.multigpu import ElasticTorch, Timeouts
 from flytekitplugins.multigpu.agent.ranks import Rank
 from flytekitplugins.multigpu.hangs.agent import kernel, work
 from flytekitplugins.multigpu.hangs.agent.calls import CallMeter
-from flytekitplugins.multigpu.hangs.agent.rank_processes import Families
+from flytekitplugins.multigpu.hangs.agent.rank_processes import RankProcesses
 from flytekitplugins.multigpu.hangs.agent.tracker import Tracker
 from flytekitplugins.multigpu.hangs.core.rank_messages import ANSWERS, RankStatus
 from flytekitplugins.multigpu.settings.platform import resolve
@@ -158,7 +158,7 @@ def is_seen_at_work(directory, code):
     process = subprocess.Popen(
         [sys.executable, "-c", f"{inspect.getsource(rank)}rank{arguments}"], start_new_session=True
     )
-    meter, families = CallMeter(directory / ANSWERS), Families()
+    meter, families = CallMeter(directory / ANSWERS), RankProcesses()
 
     def measure(until):
         callers = list(map(int, (directory / "callers").read_text().split()))

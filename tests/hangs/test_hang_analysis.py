@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
 from flytekitplugins.multigpu.hangs.core.analysis import assess
-from flytekitplugins.multigpu.hangs.core.reports import Pulse, RankState, Section, Stack, Wait, pack_ranks
+from flytekitplugins.multigpu.hangs.core.reports import RankState, Section, Stack, StallHeartbeat, Wait, pack_ranks
 from flytekitplugins.multigpu.hangs.core.watch import HangWatch, reports
 from flytekitplugins.multigpu.protocol import wire
 from flytekitplugins.multigpu.protocol.actions import Event, Log, Send
-from flytekitplugins.multigpu.protocol.messages import Seat
+from flytekitplugins.multigpu.protocol.messages import PodAssignment
 from flytekitplugins.multigpu.settings.platform import resolve
 from flytekitplugins.multigpu.settings.timeouts import Limits
 
@@ -162,27 +162,29 @@ class Watched:
     """A watch over pods whose last rank is stuck, and whose other ranks wait for it."""
 
     def __init__(self, pods, slots=1, total=math.inf, **options):
-        self.seats = tuple(Seat(index, f"pod-{index}", "", index * slots, slots) for index in range(pods))
+        self.assignments = tuple(
+            PodAssignment(index, f"pod-{index}", "", index * slots, slots) for index in range(pods)
+        )
         self.last = pods * slots - 1
         config = ElasticTorch(timeouts=Timeouts(total=total), **options)
-        self.watch = HangWatch(resolve(config.request(), {}), 0, self.seats, 0.0, total)
+        self.watch = HangWatch(resolve(config.request(), {}), 0, self.assignments, 0.0, total)
 
-    def states(self, seat, still):
-        return tuple(replace(nccl(4 + (r != self.last), 4, still=still), rank=r) for r in seat.ranks)
+    def states(self, assignment, still):
+        return tuple(replace(nccl(4 + (r != self.last), 4, still=still), rank=r) for r in assignment.ranks)
 
     def pulse(self, now, still):
-        for seat in self.seats:
-            self.watch.handle(now, seat.index, Pulse(states=self.states(seat, still)))
+        for assignment in self.assignments:
+            self.watch.handle(now, assignment.index, StallHeartbeat(states=self.states(assignment, still)))
 
     def answer(self, now, asked, still, skip=()):
         actions = []
         for send in asked:
             assert isinstance(send, Send)
-            seat = self.seats[send.index]
-            stacks = tuple(Stack((r,), f"  stack {r}\n" * 50, f"train.py:{r}") for r in seat.ranks)
-            testimony = reports.Testimony(0, send.message.number, self.states(seat, still), stacks)
-            if seat.index not in skip:
-                actions += self.watch.handle(now, seat.index, wire.decode(wire.encode(testimony)))
+            assignment = self.assignments[send.index]
+            stacks = tuple(Stack((r,), f"  stack {r}\n" * 50, f"train.py:{r}") for r in assignment.ranks)
+            testimony = reports.RankStatesReply(0, send.message.number, self.states(assignment, still), stacks)
+            if assignment.index not in skip:
+                actions += self.watch.handle(now, assignment.index, wire.decode(wire.encode(testimony)))
         return [action for action in actions if not isinstance(action, Event)]
 
 

@@ -15,7 +15,7 @@ from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, sections, slow_section
 from flytekitplugins.multigpu.agent.ranks import Rank
 from flytekitplugins.multigpu.hangs.agent import kernel, work
-from flytekitplugins.multigpu.hangs.agent.rank_processes import Families
+from flytekitplugins.multigpu.hangs.agent.rank_processes import RankProcesses
 from flytekitplugins.multigpu.hangs.agent.tracker import Tracker
 from flytekitplugins.multigpu.hangs.core.rank_messages import GroupJoined, RankStatus
 from flytekitplugins.multigpu.settings.platform import resolve
@@ -71,7 +71,7 @@ def run():
 
 
 def measurer(pid):
-    meter, families = work.WorkMeter(span=1), Families()
+    meter, families = work.WorkMeter(span=1), RankProcesses()
 
     def measure():
         time.sleep(0.5)

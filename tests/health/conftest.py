@@ -1,6 +1,6 @@
 import pytest
 
-from checks.fake_nvml import Gpus
+from health.fake_nvml import Gpus
 
 
 @pytest.fixture

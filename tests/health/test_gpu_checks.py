@@ -5,11 +5,11 @@ import threading
 import pynvml
 import pytest
 
-from checks.fake_nvml import GIB, Library
 from flytekitplugins.multigpu.hangs.agent import gpu_probe
 from flytekitplugins.multigpu.health.checks import catalogue, nvml, xid
 from flytekitplugins.multigpu.health.checks.base import Context
 from flytekitplugins.multigpu.health.checks.worker import run_built_in
+from health.fake_nvml import GIB, Library
 
 FIRST, SECOND = "GPU-0000aaaa", "GPU-1111aaaa"
 

@@ -35,12 +35,12 @@ class CheckingPod(SimulatedPod):
             return
         if isinstance(message, messages.CheckAgain):
             self.say(self.report(message.id))
-        elif isinstance(message, messages.Listen | messages.PrepareMeeting):
+        elif isinstance(message, messages.Listen | messages.PrepareAllReduce):
             self.say(messages.Probed(message.id, port=1))
         elif isinstance(message, messages.Dial):
             lost = [peer.index for peer in message.peers if {self.index, peer.index} in world.cut]
             self.say(messages.Probed(message.id, unreachable=dict.fromkeys(map(str, lost), "no answer")))
-        elif isinstance(message, messages.Meet):
+        elif isinstance(message, messages.RunAllReduce):
             error = "no route" if {self.index, message.host.index} & world.bad_fabric else ""
             self.say(messages.Probed(message.id, seconds=0.01, error=error))
 
@@ -131,16 +131,16 @@ def test_a_spare_makes_up_for_one_broken_link():
 
 def test_a_fabric_that_works_nowhere_is_not_retried():
     world = World(ElasticTorch(nnodes=8), bad_fabric=range(8))
-    assert not world.refused().recoverable and len(world.heard[messages.Meet]) == 8
+    assert not world.refused().recoverable and len(world.heard[messages.RunAllReduce]) == 8
 
 
 def test_a_pod_that_never_answers_is_the_one_left_out():
-    world = World(ElasticTorch(nnodes=4, spares=1), ignored={(2, messages.PrepareMeeting)})
+    world = World(ElasticTorch(nnodes=4, spares=1), ignored={(2, messages.PrepareAllReduce)})
     assert world.started() == [0, 1, 3, 4]
 
 
 def test_nobody_is_blamed_for_a_partner_that_left():
-    world = World(ElasticTorch(nnodes=2, spares=1), ignored={(1, messages.Meet)})
+    world = World(ElasticTorch(nnodes=2, spares=1), ignored={(1, messages.RunAllReduce)})
     world.run_for(1)
     world.crash(1)
     assert world.started() == [0, 2]
@@ -180,13 +180,16 @@ def test_128_pods_need_few_messages_each():
         ("hung", "RankHung", [0, 1], True),
     ],
 )
-def test_what_is_checked_again_depends_on_the_failure(how, code, rechecked, surveyed):
+def test_what_is_checked_again_depends_on_the_failure(how, code, rechecked, peer_checked):
     world = World(ElasticTorch(nnodes=2))
     world.started()
     world.heard.clear()
     world.crash_rank(1, how, code)
     assert world.started(1) == [0, 1]
-    assert sorted(world.heard[messages.CheckAgain]) == rechecked and bool(world.heard[messages.Meet]) == surveyed
+    assert (
+        sorted(world.heard[messages.CheckAgain]) == rechecked
+        and bool(world.heard[messages.RunAllReduce]) == peer_checked
+    )
 
 
 def test_a_pod_that_fails_the_second_check_is_replaced_and_stays_out():

@@ -156,5 +156,5 @@ def test_a_failure_holds_no_secret_even_after_rotation(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     current_redactor()
     monkeypatch.setenv("HF_TOKEN", "the-next-one")
-    failure = Failure("Code", TOKEN, TOKEN, TOKEN, TOKEN).noting(TOKEN).with_last_words(TOKEN)
+    failure = Failure("Code", TOKEN, TOKEN, TOKEN, TOKEN).noting(TOKEN).with_output_tail(TOKEN)
     assert TOKEN not in repr(failure) and failure.text().count("***") == 6

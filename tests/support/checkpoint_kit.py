@@ -11,14 +11,14 @@ from flytekitplugins.multigpu.checkpoints.core.messages import (
     Source,
     TakeSnapshot,
 )
-from flytekitplugins.multigpu.checkpoints.core.pod_checkpoints import Keeper
+from flytekitplugins.multigpu.checkpoints.core.pod_checkpoints import PodCheckpoints
 from flytekitplugins.multigpu.checkpoints.core.transfer import Transfer
 from flytekitplugins.multigpu.storage import blobs
 
 OPERATIONS = ("read", "write", "create", "names", "sizes", "upload", "download", "remove", "remove_all")
 
 
-class Pod(Keeper):
+class Pod(PodCheckpoints):
     """With one rank."""
 
     def __init__(self, attempt, directory, round=0, position=0, pods=1, **order):

@@ -3,7 +3,7 @@
 from flytekitplugins.multigpu.hangs.core import reports
 from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.report.core import model
-from flytekitplugins.multigpu.report.core.messages import Diary, LastOutput
+from flytekitplugins.multigpu.report.core.messages import LastOutput, PodStatus
 from flytekitplugins.multigpu.report.core.observer import Observer
 from simulation import Simulation
 
@@ -38,7 +38,7 @@ class Observed(Simulation):
             self.arrive(index)
         for index, pod in self.pods.items():
             gpus = tuple(f"GPU-{index:032}-{n}" for n in range(job.ranks_per_pod))
-            pod.outbox.appendleft(Diary({"starting": 0.0}, (model.Check("matmul", "pass"),), gpus))
+            pod.outbox.appendleft(PodStatus({"starting": 0.0}, (model.Check("matmul", "pass"),), gpus))
         self.run_until(lambda: self.starts)
         return self
 
@@ -47,21 +47,25 @@ class Observed(Simulation):
         wait, number = reports.Wait("collective", "all_reduce", number=9), max(self.starts)
         starts = self.starts[number]
 
-        def states(seat):
-            return tuple(reports.RankState(r, 400, 400, waits=() if r == culprit else (wait,)) for r in seat.ranks)
+        def states(assignment):
+            return tuple(
+                reports.RankState(r, 400, 400, waits=() if r == culprit else (wait,)) for r in assignment.ranks
+            )
 
         self.now += 400
         for start in starts:
-            self.pods[start.seat.index].say(reports.Pulse(round=number, states=states(start.seat)))
+            self.pods[start.assignment.index].say(reports.StallHeartbeat(round=number, states=states(start.assignment)))
         self.settle()
         self.tick()
         self.settle()
         for start in starts:
-            seat, pod = start.seat, self.pods[start.seat.index]
-            stacks = [reports.Stack((r,), "  in load_batch" if r == culprit else "  in all_reduce") for r in seat.ranks]
-            pod.say(reports.Testimony(number, 1, states(seat), tuple(stacks)))
+            assignment, pod = start.assignment, self.pods[start.assignment.index]
+            stacks = [
+                reports.Stack((r,), "  in load_batch" if r == culprit else "  in all_reduce") for r in assignment.ranks
+            ]
+            pod.say(reports.RankStatesReply(number, 1, states(assignment), tuple(stacks)))
         self.settle()
-        home = next(start.seat.index for start in starts if culprit in start.seat.ranks)
+        home = next(start.assignment.index for start in starts if culprit in start.assignment.ranks)
         self.observer.heard(self.now, home, LastOutput(number, output))
 
     def report(self):

@@ -30,7 +30,7 @@ class SimulatedPod:
             self.say(m.Opened(message.round, m.Rendezvous()))
         elif isinstance(message, m.Start) and not self.leaving:
             assert self.start is None, "a round began before the last one's ranks were gone"
-            self.start, self.unfinished = message, list(message.seat.ranks)
+            self.start, self.unfinished = message, list(message.assignment.ranks)
         elif isinstance(message, m.CollectFiles) and not self.leaving:
             self.collected.append(message.step)
             self.say(m.FilesCollected(message.round, message.step))
@@ -105,7 +105,7 @@ class Simulation:
                 self.finish_rank(pod, files)
 
     def members(self, round):
-        return [start.seat.index for start in self.starts[round]]
+        return [start.assignment.index for start in self.starts[round]]
 
     def carry_out(self, decided):
         for action in decided:

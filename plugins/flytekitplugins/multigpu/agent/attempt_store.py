@@ -34,7 +34,7 @@ class LeadRecord(wire.Message):
     beat: int = 0
 
 
-class Ledger:
+class AttemptStore:
     """Every method raises StoreError. `claim_lead`, `settle` and `publish` first wait out an outage."""
 
     def __init__(self, storage: Storage, output_prefix: str, node_lost: float) -> None:

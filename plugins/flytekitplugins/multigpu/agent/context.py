@@ -16,8 +16,8 @@ from ..protocol.wire import Message
 from ..settings.platform import Settings
 from ..system.processes import ProcessTree
 from ..system.spawner import Spawner
-from .attempt_store import Ledger
-from .event_listener import Witness
+from .attempt_store import AttemptStore
+from .event_listener import EventListener
 from .identity import Identity
 from .storage_client import Storage
 
@@ -33,9 +33,9 @@ class Pod:
     tree: ProcessTree
     spawner: Spawner
     storage: Storage
-    ledger: Ledger
+    attempt_store: AttemptStore
     exit_code: asyncio.Future[int]
-    witness: Witness = field(default_factory=Witness)
+    listener: EventListener = field(default_factory=EventListener)
     exit_timing: ExitTiming = field(default_factory=ExitTiming)
     code_environment: dict[str, str] = field(default_factory=dict)
     """The variables with which a process finds the task's code."""
@@ -55,7 +55,7 @@ class Pod:
     @step.setter
     def step(self, step: str) -> None:
         self._step = step
-        self.witness.stepped(step)
+        self.listener.stepped(step)
 
     @contextlib.contextmanager
     def finishing(self, work: str) -> Iterator[None]:

@@ -20,8 +20,8 @@ _POLL_INTERVAL = 0.05
 
 
 async def settle_and_exit(pod: Pod, proposal: Verdict) -> None:
-    verdict = await pod.ledger.settle(proposal)
-    await pod.witness.sign_off(verdict)
+    verdict = await pod.attempt_store.settle(proposal)
+    await pod.listener.sign_off(verdict)
     exit_with(pod, verdict)
 
 
@@ -39,7 +39,7 @@ async def announce_and_exit(pod: Pod, stored: Verdict, roster: Roster, tell_all:
 
 def exit_with(pod: Pod, stored: Verdict) -> None:
     """Ends the agent, at once or when its turn has come."""
-    if pod.identity.folded and pod.identity.index != 0:
+    if pod.identity.is_local and pod.identity.index != 0:
         pass  # A local run's pods share one terminal.
     elif stored.failure is None:
         log.info("The task succeeded: every rank finished.")
@@ -65,7 +65,7 @@ def exit_without_verdict(pod: Pod, reason: str) -> None:
 
 def _can_tie(pod: Pod) -> bool:
     """The operator never stamps an MPIJob of ours as `Restarting`."""
-    return pod.settings.job.layout == "pytorch" and not pod.identity.folded
+    return pod.settings.job.layout == "pytorch" and not pod.identity.is_local
 
 
 def _time_to_turn(pod: Pod) -> float:

@@ -11,7 +11,7 @@ from ..protocol.roster import Roster
 from ..protocol.wire import Message
 
 
-class Witness:
+class EventListener:
     """Every hook does nothing unless overridden. None of them may raise, or change what it is shown."""
 
     def stepped(self, step: str) -> None:

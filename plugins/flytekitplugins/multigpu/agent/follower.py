@@ -21,7 +21,7 @@ from . import ending
 from .attempt_store import CLAIM_DELAY, LeadRecord
 from .context import Pod
 from .dialling import Unreachable, dial
-from .round_runner import Host
+from .round_runner import RoundRunner
 
 _NOTICE_INTERVAL = 60.0
 _FIRST_NOTICE = 10.0
@@ -31,9 +31,9 @@ _MOST_TURNS = 10
 
 
 class Follower:
-    def __init__(self, pod: Pod, host: Host) -> None:
+    def __init__(self, pod: Pod, runner: RoundRunner) -> None:
         self._pod = pod
-        self._host = host
+        self._runner = runner
         self._limits = pod.settings.limits
         self._began = time.monotonic()
         self._link: Link | None = None
@@ -51,10 +51,10 @@ class Follower:
 
     async def run(self) -> None:
         self._pod.background(self._beat())
-        self._pod.background(self._watch_ledger())
+        self._pod.background(self._watch_store())
         await self._record_found.wait()
         redials = pauses(0.1, 2.0)
-        while self._record and not self._host.leaving:
+        while self._record and not self._runner.leaving:
             try:
                 link = await dial(self._record, self._pod.identity)
             except Unreachable as error:
@@ -64,16 +64,16 @@ class Follower:
             redials, self._note = pauses(0.1, 2.0), ""
             if await self._follow(link):
                 return
-            if not self._host.leaving:
+            if not self._runner.leaving:
                 log.warning("Lost the connection to the lead. Stopping this pod's ranks, and trying to join again.")
             self._obstacle = "the connection to it was lost"
-            await self._host.stop("failed")
+            await self._runner.stop("failed")
 
     async def _follow(self, link: Link) -> bool:
         """True if the lead ended this pod's part, False if the connection was lost."""
         self._link, self._last_heard, self._pod.to_coordinator = link, time.monotonic(), link.send
         self._obstacle = "it does not answer"
-        self._host.introduce()
+        self._runner.introduce()
         try:
             async for message in link:
                 self._last_heard = time.monotonic()
@@ -83,13 +83,13 @@ class Follower:
                     ending.exit_with(self._pod, message)
                     return True
                 if isinstance(message, m.Dismiss):
-                    await self._host.stop("failed")
-                    if self._host.leaving:
+                    await self._runner.stop("failed")
+                    if self._runner.leaving:
                         ending.exit_without_verdict(self._pod, message.reason)
                     # Otherwise it waits: its container would be started again, and would displace its successor.
                     self._obstacle = f"it turned this pod away, because {message.reason}"
                     return True
-                self._host.handle(message)
+                self._runner.handle(message)
             return False
         finally:
             self._link = self._pod.to_coordinator = None
@@ -103,12 +103,12 @@ class Follower:
             now = time.monotonic()
             # Time in which this agent was not running is not the lead's silence.
             self._last_heard = min(now, self._last_heard + max(0.0, now - before - 2 * interval))
-            self._host.beat()
+            self._runner.beat()
             self._give_notice(now)
             if self._link and now - self._last_heard > self._limits.node_lost:
                 self._link.abort()
-            elif self._link is None and self._host.leaving:
-                await self._host.stop("preempted")
+            elif self._link is None and self._runner.leaving:
+                await self._runner.stop("preempted")
                 ending.exit_without_verdict(self._pod, "it got SIGTERM")
                 return
 
@@ -123,7 +123,7 @@ class Follower:
             self._next_notice = now + _NOTICE_INTERVAL
             log.info(f"Waiting for the lead, pod {self._lead_name}: {self._obstacle}.")
 
-    async def _watch_ledger(self) -> None:
+    async def _watch_store(self) -> None:
         """Whenever the lead is not heard, the blob store tells whether it lives, and whether the job has ended."""
         last_contact = self._began
         while True:
@@ -131,7 +131,7 @@ class Follower:
             if self._in_contact(now):
                 last_contact = self._silent_since = self._wrote_at = self._store_worked_at = now
                 await asyncio.sleep(self._pod.settings.beat_interval)
-            elif verdict := await self._consult_ledger():
+            elif verdict := await self._consult_store():
                 await self._end_with(verdict)
                 return
             else:
@@ -139,15 +139,15 @@ class Follower:
 
     async def _end_with(self, verdict: m.Verdict) -> None:
         self._next_notice = math.inf
-        await self._pod.ledger.publish(verdict)
-        stopping = self._host.stop("failed" if verdict.failure else "finished")
+        await self._pod.attempt_store.publish(verdict)
+        stopping = self._runner.stop("failed" if verdict.failure else "finished")
         await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
         while self._pod.unfinished_work and not stopping.done():
             await asyncio.wait([stopping], timeout=VERDICT_TIME)
-        await self._pod.witness.sign_off(verdict)
+        await self._pod.listener.sign_off(verdict)
         ending.exit_with(self._pod, verdict)
 
-    async def _consult_ledger(self) -> m.Verdict | None:
+    async def _consult_store(self) -> m.Verdict | None:
         """The verdict, if there is one or this pod has just stored it."""
         asked = time.monotonic()
         try:
@@ -165,25 +165,25 @@ class Follower:
         return verdict
 
     async def _read_verdict(self) -> m.Verdict | None:
-        record = await self._pod.ledger.lead()
+        record = await self._pod.attempt_store.lead()
         if record and self._record is None:
             self._wrote_at = time.monotonic()
         if record and record != self._record:
             self._record, self._silent_since = record, time.monotonic()
             self._record_found.set()
-        return await self._pod.ledger.verdict() if record else None
+        return await self._pod.attempt_store.verdict() if record else None
 
     async def _test_lead(self, asked: float) -> m.Verdict | None:
         """The lead counts as silent only while this pod's own writes go through, and promptly."""
-        ledger, limits = self._pod.ledger, self._limits
+        attempt_store, limits = self._pod.attempt_store, self._limits
         is_expected = self._record or asked - self._began > limits.startup - limits.node_lost
-        if is_expected and asked - self._wrote_at >= ledger.write_interval:
-            await ledger.leave_note(self._pod.identity.index, self._note)
+        if is_expected and asked - self._wrote_at >= attempt_store.write_interval:
+            await attempt_store.leave_note(self._pod.identity.index, self._note)
             self._wrote_at = time.monotonic()
         if time.monotonic() - asked > max(1.0, limits.node_lost / 3):  # The library may have waited out a short outage.
             self._silent_since = time.monotonic()
         failure = self._lead_failure(asked - _TURN * min(self._pod.identity.index, _MOST_TURNS))
-        return await ledger.propose(m.Verdict(failure)) if failure and self._link is None else None
+        return await attempt_store.propose(m.Verdict(failure)) if failure and self._link is None else None
 
     def _lead_failure(self, now: float) -> Failure | None:
         if self._record is None and now > max(self._began + self._limits.startup, self._store_failed_at + CLAIM_DELAY):

@@ -22,7 +22,7 @@ class Identity:
     index: int
     name: str
     node: str = ""
-    folded: bool = False
+    is_local: bool = False
     """Whether it is one of a local run's pods, which all live on this machine."""
     incarnation: str = field(default_factory=lambda: secrets.token_hex(16))
 

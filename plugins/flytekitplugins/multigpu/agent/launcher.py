@@ -11,7 +11,7 @@ from ..settings.platform import Settings
 from .context import Pod
 
 
-class Launcher(abc.ABC):
+class RankLauncher(abc.ABC):
     required_packages: ClassVar[Mapping[str, str]] = {}
     """Each with what to do if it is missing."""
     preloaded_modules: ClassVar[tuple[str, ...]] = ()

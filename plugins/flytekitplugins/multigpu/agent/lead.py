@@ -23,13 +23,13 @@ from ..system.logs import log
 from . import admission, ending
 from .attempt_store import LeadRecord
 from .context import Pod
-from .round_runner import Host
+from .round_runner import RoundRunner
 
 
 class Lead:
-    def __init__(self, pod: Pod, host: Host) -> None:
+    def __init__(self, pod: Pod, runner: RoundRunner) -> None:
         self._pod = pod
-        self._host = host
+        self._runner = runner
         self._token = secrets.token_hex(32)
         self._links: dict[int, Link] = {}
         self._coordinator = Coordinator(pod.settings, pod.identity.hello(LOOPBACK, LOOPBACK), time.monotonic())
@@ -43,13 +43,13 @@ class Lead:
         if pod.settings.job.layout != "single" and not await self._open_to_pods():
             await ending.settle_and_exit(pod, m.Verdict(diagnoses.lead_lost(pod.identity.name, "it started again")))
             return
-        pod.witness.leads(self._coordinator.roster)
+        pod.listener.leads(self._coordinator.roster)
         pod.background(self._read_records())
         pod.to_coordinator = self._from_own_pod
-        self._host.introduce()
+        self._runner.introduce()
         while True:
             await asyncio.sleep(pod.settings.beat_interval)
-            self._host.beat()
+            self._runner.beat()
             for link in self._links.values():
                 link.send(m.Heartbeat())
             self._carry_out(self._coordinator.tick(time.monotonic()))
@@ -57,10 +57,10 @@ class Lead:
     async def _open_to_pods(self) -> bool:
         """False if the attempt has had a lead before, whose knowledge died with it."""
         identity = self._pod.identity
-        listener = network.listen(loopback_only=identity.folded)
+        listener = network.listen(loopback_only=identity.is_local)
         port, addresses = listener.getsockname()[1], tuple(network.own_addresses())
         record = LeadRecord(identity.name, identity.incarnation, self._token, port, addresses, network.identity())
-        if not await self._pod.ledger.claim_lead(record):
+        if not await self._pod.attempt_store.claim_lead(record):
             listener.close()
             return False
         self._excuse_wait_for_store()
@@ -72,12 +72,12 @@ class Lead:
     async def _keep_renewing(self, record: LeadRecord) -> None:
         """Shows pods that are cut off that the job goes on. No renewal waits for another request."""
         for beat in itertools.count(1):
-            await asyncio.sleep(self._pod.ledger.write_interval)
+            await asyncio.sleep(self._pod.attempt_store.write_interval)
             self._pod.background(self._renew(replace(record, beat=beat)))
 
     async def _renew(self, record: LeadRecord) -> None:
         try:
-            await self._pod.ledger.renew_lead(record)
+            await self._pod.attempt_store.renew_lead(record)
         except StoreError as error:
             self._outage.announce(f"{error}. Ranks that do not need the store go on.")
             if isinstance(error, Unavailable):
@@ -88,24 +88,24 @@ class Lead:
 
     async def _read_records(self) -> None:
         """What pods that cannot connect have to say, and a verdict that another pod or an earlier run has stored."""
-        ledger, is_alone = self._pod.ledger, self._pod.settings.job.layout == "single"
+        attempt_store, is_alone = self._pod.attempt_store, self._pod.settings.job.layout == "single"
         while not self._coordinator.has_concluded:
             asked = time.monotonic()
             try:
                 if self._coordinator.is_forming or not is_alone:
                     await self._read_verdict()
-                await asyncio.sleep(ledger.write_interval)
+                await asyncio.sleep(attempt_store.write_interval)
                 if self._coordinator.is_forming and not is_alone:
-                    for index, step in (await ledger.notes()).items():
+                    for index, step in (await attempt_store.notes()).items():
                         self._coordinator.noted(index, step)
             except StoreError as error:
-                await asyncio.sleep(ledger.write_interval)
+                await asyncio.sleep(attempt_store.write_interval)
                 if isinstance(error, Unavailable):
                     self._coordinator.store_was_down(asked, time.monotonic())
 
     async def _read_verdict(self) -> None:
-        if (verdict := await self._pod.ledger.verdict()) and not self._coordinator.has_concluded:
-            await self._pod.ledger.publish(verdict)
+        if (verdict := await self._pod.attempt_store.verdict()) and not self._coordinator.has_concluded:
+            await self._pod.attempt_store.publish(verdict)
             log.warning("This attempt has a verdict already, which stands.")
             self._carry_out(self._coordinator.overruled(time.monotonic(), verdict))
 
@@ -124,7 +124,7 @@ class Lead:
             if earlier := self._links.get(hello.index):
                 earlier.close()
             self._links[hello.index] = link
-            self._pod.witness.heard(hello.index, hello)
+            self._pod.listener.heard(hello.index, hello)
             self._carry_out(self._coordinator.joined(time.monotonic(), hello))
             async for message in link:
                 if self._links.get(hello.index) is not link:
@@ -139,7 +139,7 @@ class Lead:
         asyncio.get_running_loop().call_soon(self._receive, self._pod.identity.index, message)
 
     def _receive(self, index: int, message: wire.Message) -> None:
-        self._pod.witness.heard(index, message)
+        self._pod.listener.heard(index, message)
         self._carry_out(self._coordinator.received(time.monotonic(), index, message))
 
     def _wake(self) -> None:
@@ -147,10 +147,10 @@ class Lead:
 
     def _carry_out(self, decided: list[actions.Action]) -> None:
         for action in decided:
-            self._pod.witness.decided(action)
+            self._pod.listener.decided(action)
             match action:
                 case actions.Send(index, message) if index == self._pod.identity.index:
-                    self._host.handle(message)
+                    self._runner.handle(message)
                 case actions.Send(index, message) if index in self._links:
                     self._links[index].send(message)
                 case actions.Disconnect(index) if index in self._links:
@@ -165,7 +165,7 @@ class Lead:
                     self._pod.background(self._finish(verdict))
 
     async def _finish(self, verdict: m.Verdict) -> None:
-        await self._pod.witness.sign_off(verdict)
+        await self._pod.listener.sign_off(verdict)
         await ending.announce_and_exit(self._pod, verdict, self._coordinator.roster, self._tell_all)
 
     def _tell_all(self, message: wire.Message) -> None:
@@ -173,6 +173,6 @@ class Lead:
             link.send(message)
 
     async def _store(self, proposal: m.Verdict) -> None:
-        verdict = await self._pod.ledger.settle(proposal)
-        self._pod.witness.stored(verdict)
+        verdict = await self._pod.attempt_store.settle(proposal)
+        self._pod.listener.stored(verdict)
         self._carry_out(self._coordinator.stored(time.monotonic(), verdict))

@@ -27,14 +27,14 @@ from ..system.logs import agent_log, log
 from ..system.processes import ProcessTree
 from ..system.spawner import Spawner
 from . import ending
-from .attempt_store import Ledger
+from .attempt_store import AttemptStore
 from .context import Pod
 from .follower import Follower
 from .identity import Identity, identify, pod_names
-from .launcher import Launcher
+from .launcher import RankLauncher
 from .lead import Lead
 from .preparation import RUNTIME_PACKAGES_VARIABLE
-from .round_runner import Host
+from .round_runner import RoundRunner
 from .service import Service
 from .storage_client import Storage
 
@@ -48,33 +48,33 @@ ServiceFactory = Callable[[Pod], Service]
 def run(
     job: JobRequest,
     invocation: Invocation,
-    launcher: Launcher,
+    launcher: RankLauncher,
     services: Sequence[ServiceFactory],
-    folded_index: int | None = None,
+    local_index: int | None = None,
 ) -> int:
     """Returns the container's exit code."""
     init.leave_strangers_behind()
     with agent_log():
-        return asyncio.run(_run(job, invocation, launcher, services, folded_index))
+        return asyncio.run(_run(job, invocation, launcher, services, local_index))
 
 
 async def _run(
     job: JobRequest,
     invocation: Invocation,
-    launcher: Launcher,
+    launcher: RankLauncher,
     factories: Sequence[ServiceFactory],
-    folded_index: int | None,
+    local_index: int | None,
 ) -> int:
-    pod, fault = _assemble(job, invocation, folded_index)
+    pod, fault = _assemble(job, invocation, local_index)
     services = [make(pod) for make in factories]
     pod.spawner.environment.update(launcher.pod_environment(pod.settings, os.environ))
     for service in services:
         pod.spawner.environment.update(service.pod_environment())
-    host = Host(pod, launcher, services)
-    _handle_signals(pod, host)
+    runner = RoundRunner(pod, launcher, services)
+    _handle_signals(pod, runner)
     is_lead = pod.identity.index == lead_index(pod.settings.job)
-    pod.background(host.prepare(fault))
-    pod.background(Lead(pod, host).run() if is_lead else Follower(pod, host).run())
+    pod.background(runner.prepare(fault))
+    pod.background(Lead(pod, runner).run() if is_lead else Follower(pod, runner).run())
     try:
         return await pod.exit_code
     except StoreError as error:
@@ -90,14 +90,14 @@ async def _run(
         shutil.rmtree(pod.directory, ignore_errors=True)
 
 
-def _assemble(job: JobRequest, invocation: Invocation, folded_index: int | None) -> tuple[Pod, Failure | None]:
+def _assemble(job: JobRequest, invocation: Invocation, local_index: int | None) -> tuple[Pod, Failure | None]:
     """A fault in the set-up still gives a working agent, which is what stores the error."""
     fault = None
     try:
-        if folded_index is None:
+        if local_index is None:
             identity = identify(job, os.environ)
         else:
-            identity = Identity(folded_index, f"local-worker-{folded_index}", folded=True)
+            identity = Identity(local_index, f"local-worker-{local_index}", is_local=True)
     except Failed as error:
         job = replace(job, layout="single", min_pods=1, max_pods=1, spares=0)
         identity, fault = Identity(0, pod_names(os.environ)[0]), error.failure
@@ -113,10 +113,12 @@ def _assemble(job: JobRequest, invocation: Invocation, folded_index: int | None)
     environment = {name: value for name, value in os.environ.items() if name not in _KEPT_FROM_RANKS}
     spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
     storage = Storage(spawner)
-    ledger = Ledger(storage, invocation.output_prefix, settings.limits.node_lost)
+    attempt_store = AttemptStore(storage, invocation.output_prefix, settings.limits.node_lost)
     logs = _log_directory(settings, identity, directory)
     loop = asyncio.get_running_loop()
-    pod = Pod(settings, invocation, identity, directory, logs, tree, spawner, storage, ledger, loop.create_future())
+    pod = Pod(
+        settings, invocation, identity, directory, logs, tree, spawner, storage, attempt_store, loop.create_future()
+    )
     loop.set_exception_handler(pod.on_loop_error)
     return pod, fault
 
@@ -133,13 +135,13 @@ def _log_directory(settings: platform.Settings, identity: Identity, fallback: Pa
     return directory
 
 
-def _handle_signals(pod: Pod, host: Host) -> None:
+def _handle_signals(pod: Pod, runner: RoundRunner) -> None:
     loop = asyncio.get_running_loop()
 
     def leave() -> None:
-        if not host.leaving:
+        if not runner.leaving:
             pod.exit_timing.sigterm_at = time.monotonic()
-            host.leave()
+            runner.leave()
             last_moment = pod.settings.limits.shutdown + VERDICT_TIME - 1
             loop.call_later(last_moment, ending.exit_without_verdict, pod, "its grace period is over")
 
@@ -150,7 +152,7 @@ def _handle_signals(pod: Pod, host: Host) -> None:
     for number in init.STOP_SIGNALS:
         loop.add_signal_handler(number, leave)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, init.STOP_SIGNALS)
-    if pod.identity.folded:
+    if pod.identity.is_local:
         loop.add_reader(0, caller_is_gone)
 
 

@@ -21,7 +21,7 @@ from ..storage.outage import Outage, ride_out_async
 from ..system.logs import STDERR, STDOUT, ProcessLog, log
 from . import gpu_count
 from .context import Pod
-from .launcher import Launcher
+from .launcher import RankLauncher
 
 RUNTIME_PACKAGES_VARIABLE = "_F_RUNTIME_PACKAGES"
 _COMPARED_PACKAGES = ("flytekitplugins-multigpu", "flytekit", "torch", "horovod")
@@ -29,7 +29,7 @@ _RANK_MODULES = ("flytekit.bin.entrypoint", "flytekitplugins.multigpu.rank.entry
 _FILESYSTEM_MODULES = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs"}
 
 
-async def prepare(pod: Pod, launcher: Launcher) -> Ready:
+async def prepare(pod: Pod, launcher: RankLauncher) -> Ready:
     """Raises Failed."""
     hosts_ranks = pod.identity.index != MPI_LAUNCHER_INDEX
     installed = None
@@ -75,14 +75,14 @@ async def _take_early_variables(pod: Pod) -> bool:
     return pod.spawner.environment != before
 
 
-def _require(launcher: Launcher, pod_name: str) -> None:
+def _require(launcher: RankLauncher, pod_name: str) -> None:
     importlib.invalidate_caches()
     for package, remedy in launcher.required_packages.items():
         if importlib.util.find_spec(package.lower()) is None:
             raise Failed(setup_error(f"{package} is not installed in pod {pod_name}: {remedy}"))
 
 
-def _modules_to_preload(pod: Pod, launcher: Launcher, hosts_ranks: bool) -> list[str]:
+def _modules_to_preload(pod: Pod, launcher: RankLauncher, hosts_ranks: bool) -> list[str]:
     if not hosts_ranks:
         return list(launcher.preloaded_modules)
     filesystem = _FILESYSTEM_MODULES.get(pod.invocation.output_prefix.partition("://")[0])
@@ -133,7 +133,7 @@ async def _count_slots(pod: Pod) -> int:
     if not isinstance(answer, gpu_count.GpuCount):
         summary = f"pod {pod.identity.name} could not count its GPUs."
         remedy = "give `nproc_per_node` a number."
-        raise Failed(setup_error(summary, remedy, detail=await counter.last_words(), recoverable=True))
+        raise Failed(setup_error(summary, remedy, detail=await counter.output_tail(), recoverable=True))
     if answer.count == 0:
         log.warning('No GPU is visible, so nproc_per_node="auto" starts one rank.')
     return max(1, answer.count)

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from ..system import caller
 from ..system.fork_server import LoadTask
 from ..system.logs import ProcessLog, log
-from ..system.spawner import Worker
+from ..system.spawner import ChildProcess
 from .context import Pod
 
 _RANK_ENTRY = "flytekitplugins.multigpu.rank.entry"
 
 
-async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> Worker:
+async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> ChildProcess:
     """`environment` adds to what the pod gives every process that runs the task's code."""
     is_fresh = pod.code_needs_fresh_process or pod.spawner.lacks_early_variables
     is_first = "0" in (environment.get("LOCAL_RANK"), environment.get("HOROVOD_LOCAL_RANK"))

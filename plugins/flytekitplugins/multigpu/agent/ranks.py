@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..protocol.failure import Failure
-from ..protocol.messages import RankAwaits, RankFinished, RoundFailed, Start, StopManner
+from ..protocol.messages import RankAwaits, RankFinished, RoundFailed, Start, StopReason
 from ..protocol.rank_messages import OTHERS_AT_WORK, ExitHandlersEnded, RankAssignment
 from ..protocol.wire import Message
 from ..system import frames, memory
 from ..system.logs import log
-from ..system.spawner import Worker
+from ..system.spawner import ChildProcess
 from .context import Pod
 from .rank_start import start_rank
 
@@ -28,7 +28,7 @@ class Rank:
     number: int
     directory: Path
     """The rank's own, for this round."""
-    worker: Worker | None = None
+    worker: ChildProcess | None = None
     result: RankFinished | None = None
     """Held back while its exit handlers run."""
     reported: bool = False
@@ -42,7 +42,7 @@ class RankGroup:
         self._on_message = on_message
         self._stopping = False
         self._oom_kills = memory.oom_kills()
-        self.ranks = [Rank(n, pod.directory / f"round-{start.round}" / f"rank-{n}") for n in start.seat.ranks]
+        self.ranks = [Rank(n, pod.directory / f"round-{start.round}" / f"rank-{n}") for n in start.assignment.ranks]
 
     async def launch(self, environment_of: Callable[[int], dict[str, str]]) -> None:
         pod, start = self._pod, self._start
@@ -60,10 +60,10 @@ class RankGroup:
                     launcher=pod.settings.job.launcher,
                     command=pod.invocation.task_command,
                     output_prefix=pod.invocation.output_prefix,
-                    held_outputs_uri=pod.ledger.uri(f"round-{start.round}.held"),
+                    held_outputs_uri=pod.attempt_store.uri(f"round-{start.round}.held"),
                     directory=str(rank.directory),
                     pod_directory=str(pod.directory),
-                    shares_pod=start.seat.slots > 1,
+                    shares_pod=start.assignment.slots > 1,
                     limits=pod.settings.limits,
                     report_only=pod.settings.report_only,
                 )
@@ -74,26 +74,26 @@ class RankGroup:
         """From here on the ranks' endings are the stop's doing: neither a success nor a cause."""
         self._stopping = True
 
-    async def stop(self, manner: StopManner, deadline: float) -> None:
+    async def stop(self, stop_reason: StopReason, deadline: float) -> None:
         """Signals only the ranks: their DataLoader workers must live for a last checkpoint to be written."""
         workers = [rank.worker for rank in self.ranks if rank.worker]
         for rank in self.ranks:
             if rank.worker and not rank.reported:
                 rank.worker.process.signal(signal.SIGTERM)
         grace = max(0.0, deadline - time.monotonic())
-        if manner == "failed":
+        if stop_reason == "failed":
             grace = min(grace, GRACE_AFTER_FAILURE)
         if workers:
             await asyncio.wait([asyncio.ensure_future(worker.process.wait()) for worker in workers], timeout=grace)
         for rank in self.ranks:
-            if rank.worker and rank.worker.process.status is None and manner != "failed":
+            if rank.worker and rank.worker.process.status is None and stop_reason != "failed":
                 loss = "Its threads and exit handlers had ended" if rank.reported else "What it was saving is lost"
                 log.warning(f"Killing rank {rank.number}, which has not exited within `shutdown`. {loss}.")
 
     async def flush_output(self) -> None:
-        await asyncio.gather(*(rank.worker.last_words() for rank in self.ranks if rank.worker))
+        await asyncio.gather(*(rank.worker.output_tail() for rank in self.ranks if rank.worker))
 
-    async def _attend(self, rank: Rank, worker: Worker) -> None:
+    async def _attend(self, rank: Rank, worker: ChildProcess) -> None:
         listening = self._pod.background(self._listen(rank, worker))
         status = await worker.process.wait()
         # Its children may hold the socket open, so ending the input is the only way to know that all has been read.
@@ -108,10 +108,10 @@ class RankGroup:
                 log.warning(f"rank {rank.number} {_how_it_ended(status)} in its exit handlers, after its result.")
             self._report(rank, rank.result)
         else:
-            crash = self._crash(rank, status).with_last_words(await worker.last_words(0.02))
+            crash = self._crash(rank, status).with_output_tail(await worker.output_tail(0.02))
             self._hear(rank, RoundFailed(self._start.round, crash))
 
-    async def _listen(self, rank: Rank, worker: Worker) -> None:
+    async def _listen(self, rank: Rank, worker: ChildProcess) -> None:
         async for message in worker.link:
             self._hear(rank, message)
 

@@ -15,14 +15,14 @@ from ..protocol.wire import Message
 from ..system import disk, memory
 from ..system.logs import log
 from .context import Pod
-from .launcher import Launcher
+from .launcher import RankLauncher
 from .preparation import prepare
 from .ranks import Rank, RankGroup
 from .service import Service
 
 
-class Host:
-    def __init__(self, pod: Pod, launcher: Launcher, services: Sequence[Service]) -> None:
+class RoundRunner:
+    def __init__(self, pod: Pod, launcher: RankLauncher, services: Sequence[Service]) -> None:
         self._pod = pod
         self._launcher = launcher
         self._services = services
@@ -69,7 +69,7 @@ class Host:
         elif isinstance(message, m.Start) and not self.leaving:
             self._begin(message.round, self._start(message))
         elif isinstance(message, m.Stop):
-            self.stop(message.manner).add_done_callback(lambda _: self._pod.send(m.Stopped(message.round)))
+            self.stop(message.stop_reason).add_done_callback(lambda _: self._pod.send(m.Stopped(message.round)))
         for service in self._services:
             service.from_coordinator(message)
 
@@ -79,14 +79,14 @@ class Host:
         self._pod.send(m.Leaving())
         self.stop("preempted")
 
-    def stop(self, manner: m.StopManner) -> asyncio.Task[None]:
+    def stop(self, stop_reason: m.StopReason) -> asyncio.Task[None]:
         """The first call of a round decides the manner."""
         if self._stopping is None:
             if self._group:
                 self._group.mute()
             for task in self._starting:
                 task.cancel()
-            self._stopping = self._pod.background(self._stop(manner))
+            self._stopping = self._pod.background(self._stop(stop_reason))
         return self._stopping
 
     def _begin(self, round: int, work: Coroutine[Any, Any, None]) -> None:
@@ -130,15 +130,15 @@ class Host:
             log.warning(f"The disk is full at {full}.")
             self._pod.send(m.DiskFull(self._full_disk))
 
-    async def _stop(self, manner: m.StopManner) -> None:
+    async def _stop(self, stop_reason: m.StopReason) -> None:
         deadline = time.monotonic() + self._pod.settings.limits.shutdown
         await asyncio.gather(*self._starting, return_exceptions=True)
         self._starting.clear()
         group, self._group = self._group, None
         if group:
-            if manner == "preempted":
+            if stop_reason == "preempted":
                 log.info("Passing SIGTERM on to the ranks.")
-            await group.stop(manner, deadline)
+            await group.stop(stop_reason, deadline)
         await self._pod.tree.sweep()
         if group:
             await asyncio.gather(group.flush_output(), *(service.round_ended(deadline) for service in self._services))

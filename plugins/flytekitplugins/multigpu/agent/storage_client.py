@@ -9,7 +9,7 @@ from ..settings.values import format_duration
 from ..storage.errors import Unavailable
 from ..storage.outage import ANSWER_TIMEOUT, Outage
 from ..system.logs import ProcessLog
-from ..system.spawner import Spawner, Worker
+from ..system.spawner import ChildProcess, Spawner
 from . import storage_worker
 from .storage_worker import Operation, StorageBegan, StorageReply, StorageRequest
 
@@ -20,7 +20,7 @@ _IMPORT_LIMIT = 600.0
 class Storage:
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
-        self._worker: Worker | None = None
+        self._worker: ChildProcess | None = None
         self._starting = asyncio.Lock()
         self._listener: asyncio.Task[None] | None = None
         self._ids = itertools.count()
@@ -57,7 +57,7 @@ class Storage:
         reply: StorageReply = answer.result()
         return reply.result()
 
-    async def _running_worker(self) -> Worker:
+    async def _running_worker(self) -> ChildProcess:
         async with self._starting:
             if self._worker is None:
                 # Fresh, so that it does not wait for the fork server's imports.
@@ -67,7 +67,7 @@ class Storage:
                 self._listener = asyncio.create_task(self._listen(self._worker))
             return self._worker
 
-    async def _listen(self, worker: Worker) -> None:
+    async def _listen(self, worker: ChildProcess) -> None:
         async for reply in worker.link:
             if isinstance(reply, StorageBegan) and reply.id in self._began:
                 self._began[reply.id].set_result(None)

@@ -45,10 +45,10 @@ def _timeouts(context: click.Context, parameter: click.Parameter, given: tuple[s
 @click.option("--skip-checks", type=parse_names, default=None, metavar="NAME,...")
 @click.option("--timeout", "timeouts", multiple=True, callback=_timeouts, metavar="NAME=SECONDS")
 @click.option("--user-check", "user_checks", multiple=True, metavar="NAME")
-@click.option("--folded-index", type=int, hidden=True)
+@click.option("--local-index", type=int, hidden=True)
 @click.option("--guard", is_flag=True, hidden=True)
 @click.argument("task_command", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(task_command: tuple[str, ...], folded_index: int | None, guard: bool, **options: Any) -> None:
+def command(task_command: tuple[str, ...], local_index: int | None, guard: bool, **options: Any) -> None:
     """Run as a pod's agent. Registering a task writes this command; nobody needs to type it."""
     job = JobRequest(**options)
     try:
@@ -57,4 +57,4 @@ def command(task_command: tuple[str, ...], folded_index: int | None, guard: bool
         raise click.UsageError(str(error)) from error
     os.environ[supervisor.VARIABLE] = supervisor.GUARD if guard else job.launcher
     caller.keep_from_children()
-    sys.exit(main.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, folded_index))
+    sys.exit(main.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, local_index))

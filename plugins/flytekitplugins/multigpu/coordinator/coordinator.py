@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..hangs.core.watch import HangWatch
-from ..health.core.gate import Vetting
+from ..health.core.gate import HealthGate
 from ..leftovers.core.rules import Review
 from ..protocol import diagnoses
 from ..protocol import messages as m
@@ -18,7 +18,7 @@ from .restarts import RestartBudget
 from .round import Round
 
 # How long a killed rank may take to disappear. Freeing a GPU's memory alone can take many seconds.
-KILL_PATIENCE = 60.0
+KILL_TIMEOUT = 60.0
 _SMALL_JOB = 32
 _LOOK_GAP_PER_POD = 0.0002
 _FIRST_WAITING_NOTICE = 10.0
@@ -34,7 +34,7 @@ class Coordinator:
         self._last_tick = now
         self.roster = Roster(settings.job)
         self.roster.add(lead, now)
-        self._vetting = Vetting(settings, self.roster)
+        self._health_gate = HealthGate(settings, self.roster)
         self._leftovers = Review()
         self._budget = RestartBudget(settings.max_restarts)
         self._forming: Forming | None = Forming(settings, self.roster, now)
@@ -121,10 +121,10 @@ class Coordinator:
             self._on_leaving(now, member)
         elif self._round:
             self._on_round_message(now, self._round, member, message)
-        if self._round and self._round.watch and self._round.manner is None:
+        if self._round and self._round.watch and self._round.stop_reason is None:
             self._actions += self._round.watch.handle(now, index, message)
         if self._verdict is None:
-            self._actions += self._vetting.handle(now, index, message)
+            self._actions += self._health_gate.handle(now, index, message)
             self._actions += self._leftovers.handle(index, message)
         # Heartbeats are most of the traffic, and decide nothing.
         return self._drain() if isinstance(message, m.Heartbeat) else self._advance(now)
@@ -175,7 +175,7 @@ class Coordinator:
         round = self._round
         failure = diagnoses.preempted(member, round.unfinished_on(member.index) if round else ())
         is_lead = member is self.roster.lead
-        if round and round.manner != "finished" and (is_lead or round.needs(member.index)):
+        if round and round.stop_reason != "finished" and (is_lead or round.needs(member.index)):
             round.fail(failure, now)
             self._stop_round(now, "preempted")
         elif round:
@@ -188,10 +188,10 @@ class Coordinator:
         self.roster.remove(member, how)
         self._actions.append(PodGone(member.index, how, now - member.last_heard))
         round = self._round
-        if round and member.index in {*round.seats, round.opener}:
+        if round and member.index in {*round.assignments, round.rendezvous_host}:
             round.stopping.discard(member.index)
             failure = diagnoses.node_lost(member, round.unfinished_on(member.index), how)
-            if round.manner != "finished" and round.needs(member.index):
+            if round.stop_reason != "finished" and round.needs(member.index):
                 round.fail(failure, now)
                 return
             round.departures.setdefault(member.index, failure)
@@ -202,14 +202,18 @@ class Coordinator:
         if isinstance(message, m.Progressed):
             round.checkpointed = True
         elif isinstance(message, m.Finishing) and member.index in round.stopping:
-            round.stop_deadline = max(round.stop_deadline, now + KILL_PATIENCE)
+            round.stop_deadline = max(round.stop_deadline, now + KILL_TIMEOUT)
             if round.failure and now >= round.first_failed_at + _FIRST_WAITING_NOTICE and not round.delay_explained:
                 round.delay_explained = True
                 ending = f"Round {round.number} ended with {round.failure.code}: {round.failure.summary}"
                 self._actions.append(Log(f"{ending} The job waits while {member.label} is {message.work}."))
         if getattr(message, "round", None) != round.number:
             return
-        if isinstance(message, m.Opened) and member.index == round.opener and not (round.watch or round.manner):
+        if (
+            isinstance(message, m.Opened)
+            and member.index == round.rendezvous_host
+            and not (round.watch or round.stop_reason)
+        ):
             self._start_ranks(now, round, message.rendezvous)
         elif isinstance(message, m.RankFinished) and round.hosts(member.index, message.rank):
             round.finish(message)
@@ -219,21 +223,21 @@ class Coordinator:
             round.awaiting[message.rank] = message.what
         elif isinstance(message, m.FilesCollected) and round.collection:
             round.collection.collected(member.index, message.step)
-        elif isinstance(message, m.RoundFailed) and round.manner != "finished":
+        elif isinstance(message, m.RoundFailed) and round.stop_reason != "finished":
             round.fail(message.failure, now)
         elif isinstance(message, m.Relay):
-            if 0 <= message.position < len(round.seats):
-                index = list(round.seats)[message.position]
+            if 0 <= message.position < len(round.assignments):
+                index = list(round.assignments)[message.position]
                 self._actions += [Send(index, message)] if index in self.roster.members else []
         elif isinstance(message, m.Stopped):
             round.stopping.discard(member.index)
 
     def _tick_round(self, now: float, round: Round) -> None:
-        if round.manner is None and round.watch and round.failure is None:
+        if round.stop_reason is None and round.watch and round.failure is None:
             self._actions += round.watch.tick(now)
-        elif round.manner is None and not round.watch and now >= round.began + self._settings.limits.startup:
-            opener = self.roster.members[round.opener]
-            round.fail(diagnoses.rendezvous_timeout(opener, self._settings.limits.startup), now)
+        elif round.stop_reason is None and not round.watch and now >= round.began + self._settings.limits.startup:
+            rendezvous_host = self.roster.members[round.rendezvous_host]
+            round.fail(diagnoses.rendezvous_timeout(rendezvous_host, self._settings.limits.startup), now)
         elif now >= round.stop_deadline:
             for member in (self.roster.members[index] for index in sorted(round.stopping)):
                 member.unfit = diagnoses.node_lost(member, (), "its ranks outlived SIGKILL, as on a wedged GPU")
@@ -241,8 +245,8 @@ class Coordinator:
             round.stopping.clear()
 
     def _advance(self, now: float) -> list[Action]:
-        if self._vetting.failure:
-            self._conclude(now, self._vetting.failure)
+        if self._health_gate.failure:
+            self._conclude(now, self._health_gate.failure)
         if self._round:
             self._advance_round(now, self._round)
         if self._forming and self._may_look_at_every_pod(now):
@@ -266,7 +270,7 @@ class Coordinator:
         return False
 
     def _advance_round(self, now: float, round: Round) -> None:
-        if round.manner is None:
+        if round.stop_reason is None:
             if round.may_convert or len(round.returned) < round.world_size or self._leftovers_allow(is_final=False):
                 self._actions += round.advance_outputs(now)
             if round.succeeded and self._leftovers_allow(is_final=True):
@@ -277,14 +281,14 @@ class Coordinator:
                 round.fail(objection, now)
             if round.cause_is_known(now, self._settings.limits.shutdown):
                 self._stop_round(now, "failed")
-        if round.manner is None or round.stopping:
+        if round.stop_reason is None or round.stopping:
             return
         self._round = None
         failure = round.diagnosis()
         if self._verdict or failure is None:
             return
-        survivors = [self.roster.members[index] for index in round.seats if index in self.roster.members]
-        failure, orders = self._leftovers.round_failed(now, self._vetting.explain(failure, survivors))
+        survivors = [self.roster.members[index] for index in round.assignments if index in self.roster.members]
+        failure, orders = self._leftovers.round_failed(now, self._health_gate.explain(failure, survivors))
         self._actions += [*orders, Diagnosed(failure)]
         collectives = round.watch.collectives if round.watch else 0
         if final := self._budget.spend(round.number, failure, checkpointed=round.checkpointed, collectives=collectives):
@@ -294,7 +298,7 @@ class Coordinator:
         self._actions.append(Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True))
         self._forming = Forming(self._settings, self.roster, now, after=failure)
         self._next_notice = now + _FIRST_WAITING_NOTICE
-        self._actions += self._vetting.round_failed(now, failure, survivors)
+        self._actions += self._health_gate.round_failed(now, failure, survivors)
 
     def _leftovers_allow(self, *, is_final: bool) -> bool:
         cleared, requests = self._leftovers.clear(self.roster.members, is_final=is_final)
@@ -303,43 +307,57 @@ class Coordinator:
 
     def _advance_forming(self, now: float, forming: Forming) -> None:
         chosen = forming.choose(now)
-        self._actions += self._vetting.advance(now, chosen)
-        if failure := self._vetting.failure or (None if self._vetting.busy else forming.failure(now)):
+        self._actions += self._health_gate.advance(now, chosen)
+        if failure := self._health_gate.failure or (None if self._health_gate.busy else forming.failure(now)):
             self._conclude(now, failure)
-        elif chosen and all(member.usable for member in chosen) and self._vetting.has_cleared(chosen):
+        elif chosen and all(member.usable for member in chosen) and self._health_gate.has_cleared(chosen):
             self._open_round(now, chosen)
 
     def _open_round(self, now: float, chosen: list[Member]) -> None:
-        seats = self.roster.seats(chosen)
+        assignments = self.roster.assignments(chosen)
         # horovodrun runs on the lead; torch expects its store beside rank 0.
-        opener = self.roster.lead if self._settings.job.launcher == "horovod" else chosen[0]
+        rendezvous_host = self.roster.lead if self._settings.job.launcher == "horovod" else chosen[0]
         self._forming = None
-        self._round = round = Round(self._rounds_opened, {seat.index: seat for seat in seats}, opener.index, now)
+        self._round = round = Round(
+            self._rounds_opened,
+            {assignment.index: assignment for assignment in assignments},
+            rendezvous_host.index,
+            now,
+        )
         self._rounds_opened += 1
         self._actions += [Log(text, warning=True) for text in diagnoses.version_warnings(chosen)]
-        pods = name_some(seat.name for seat in seats)
+        pods = name_some(assignment.name for assignment in assignments)
         self._actions.append(Log(f"Round {round.number}: starting a world of {round.world_size} on {pods}"))
-        self._actions.append(Send(opener.index, m.Open(round.number, self.roster.address_of(opener, chosen), seats)))
+        self._actions.append(
+            Send(
+                rendezvous_host.index,
+                m.Open(round.number, self.roster.address_of(rendezvous_host, chosen), assignments),
+            )
+        )
 
     def _start_ranks(self, now: float, round: Round, rendezvous: m.Rendezvous) -> None:
-        seats = tuple(round.seats.values())
+        assignments = tuple(round.assignments.values())
         self._leftovers.round_started(now, round.number)
-        round.watch = HangWatch(self._settings, round.number, seats, now, self._total_at)
-        for position, seat in enumerate(seats):
-            own = m.Rendezvous(rendezvous.shared, {str(r): rendezvous.by_rank.get(str(r), {}) for r in seat.ranks})
-            start = m.Start(round.number, seat, position, len(seats), round.world_size, own, self._budget.used)
-            self._actions.append(Send(seat.index, start))
+        round.watch = HangWatch(self._settings, round.number, assignments, now, self._total_at)
+        for position, assignment in enumerate(assignments):
+            own = m.Rendezvous(
+                rendezvous.shared, {str(r): rendezvous.by_rank.get(str(r), {}) for r in assignment.ranks}
+            )
+            start = m.Start(
+                round.number, assignment, position, len(assignments), round.world_size, own, self._budget.used
+            )
+            self._actions.append(Send(assignment.index, start))
 
-    def _stop_round(self, now: float, manner: m.StopManner) -> None:
+    def _stop_round(self, now: float, stop_reason: m.StopReason) -> None:
         round = self._round
-        if round is None or round.manner is not None:
+        if round is None or round.stop_reason is not None:
             return
-        round.manner = manner
-        round.stopping = {*round.seats, round.opener} & self.roster.members.keys()
-        round.stop_deadline = now + self._settings.limits.shutdown + KILL_PATIENCE
+        round.stop_reason = stop_reason
+        round.stopping = {*round.assignments, round.rendezvous_host} & self.roster.members.keys()
+        round.stop_deadline = now + self._settings.limits.shutdown + KILL_TIMEOUT
         if failure := round.diagnosis():
             self._actions.append(Diagnosed(failure))
-        stop = m.Stop(round.number, manner, failure.rank if failure else None, failure.code if failure else "")
+        stop = m.Stop(round.number, stop_reason, failure.rank if failure else None, failure.code if failure else "")
         self._actions += [Send(index, stop) for index in sorted(round.stopping)]
 
     def _dismiss_leavers(self) -> None:
@@ -347,7 +365,7 @@ class Coordinator:
         round = self._round
         self._leavers = [member for member in self._leavers if self.roster.members.get(member.index) is member]
         for member in {member.index: member for member in self._leavers}.values():
-            if not (round and round.manner and member.index in round.seats):
+            if not (round and round.stop_reason and member.index in round.assignments):
                 self._actions.append(Send(member.index, m.Dismiss("it got SIGTERM")))
                 self._actions.append(Disconnect(member.index))
                 self.roster.remove(member, "it got SIGTERM")

@@ -11,7 +11,7 @@ from ..outputs.core.collection import Collection
 from ..protocol import diagnoses
 from ..protocol.actions import Action, Send
 from ..protocol.failure import ROLES, Failure
-from ..protocol.messages import AllReturned, HeldOutputs, RankFinished, ReturnedFiles, Seat, StopManner
+from ..protocol.messages import AllReturned, HeldOutputs, PodAssignment, RankFinished, ReturnedFiles, StopReason
 
 # A bystander's error can outrun its cause: the culprit may close its sockets in a `finally` block first.
 WAIT_FOR_CAUSE = 5.0
@@ -20,8 +20,8 @@ WAIT_FOR_CAUSE = 5.0
 @dataclass
 class Round:
     number: int
-    seats: dict[int, Seat]
-    opener: int
+    assignments: dict[int, PodAssignment]
+    rendezvous_host: int
     began: float
     watch: HangWatch | None = None
     """Set once the ranks have been started."""
@@ -40,14 +40,14 @@ class Round:
     first_failed_at: float = math.inf
     finished_before_failure: frozenset[int] = frozenset()
     checkpointed: bool = False
-    manner: StopManner | None = None
+    stop_reason: StopReason | None = None
     """Set once the pods have been told to stop."""
     stopping: set[int] = field(default_factory=set)
     stop_deadline: float = math.inf
     delay_explained: bool = False
 
     def __post_init__(self) -> None:
-        self.world_size = sum(seat.slots for seat in self.seats.values())
+        self.world_size = sum(assignment.slots for assignment in self.assignments.values())
 
     @property
     def succeeded(self) -> bool:
@@ -55,17 +55,21 @@ class Round:
         return self.failure is None and len(self.finished) == self.world_size and is_collected
 
     def hosts(self, index: int, rank: int) -> bool:
-        return index in self.seats and rank in self.seats[index].ranks
+        return index in self.assignments and rank in self.assignments[index].ranks
 
     def unfinished_on(self, index: int) -> list[int]:
-        return [rank for rank in self.seats[index].ranks if rank not in self.finished] if index in self.seats else []
+        return (
+            [rank for rank in self.assignments[index].ranks if rank not in self.finished]
+            if index in self.assignments
+            else []
+        )
 
     def needs(self, index: int) -> bool:
         collects = self.collection is not None and index in self.collection.pods
-        return collects or bool(self.unfinished_on(index)) or (index == self.opener and self.watch is None)
+        return collects or bool(self.unfinished_on(index)) or (index == self.rendezvous_host and self.watch is None)
 
     def finish(self, result: RankFinished) -> None:
-        if self.manner is None and result.rank not in self.failed:
+        if self.stop_reason is None and result.rank not in self.failed:
             self.finished.add(result.rank)
             self.returned.add(result.rank)
             self.awaiting.pop(result.rank, None)
@@ -79,10 +83,10 @@ class Round:
         if not self.may_convert and 0 not in self.finished:
             # Ranks that wait for rank 0 in a collective will not return, and its exit is what tells them.
             self.may_convert = len(self.returned) == self.world_size or bool(self.watch and 0 in self.watch.missed)
-            return [Send(min(self.seats), AllReturned(self.number))] if self.may_convert else []
+            return [Send(min(self.assignments), AllReturned(self.number))] if self.may_convert else []
         if not (self.files and len(self.finished) == self.world_size):
             return []
-        self.collection = self.collection or Collection(self.number, self.files, list(self.seats.values()))
+        self.collection = self.collection or Collection(self.number, self.files, list(self.assignments.values()))
         for index in self.departures.keys() & self.collection.pods:
             self.fail(self.departures[index].noting("Its files of the returned directory were not yet stored."), now)
         return [] if self.failure else self.collection.advance()
@@ -116,7 +120,7 @@ class Round:
         return self.failure.role == "cause" or unheard <= 0 or now >= self.first_failed_at + wait
 
     def _pods_of(self, ranks: Set[int]) -> list[str]:
-        return [seat.name for seat in self.seats.values() if not ranks.isdisjoint(seat.ranks)]
+        return [assignment.name for assignment in self.assignments.values() if not ranks.isdisjoint(assignment.ranks)]
 
     def diagnosis(self) -> Failure | None:
         if self.failure is None or self.failure.role != "bystander":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..report.core import lines, model
 from ..report.core.model import EventKind
-from ..tasks.local import FoldedJob
+from ..tasks.local import LocalJob
 
 _POLL = 0.01
 
@@ -26,7 +26,7 @@ class Seen:
 
 
 class Attempt:
-    def __init__(self, job: FoldedJob, prefix: Path, on_event: Callable[[Seen], None]) -> None:
+    def __init__(self, job: LocalJob, prefix: Path, on_event: Callable[[Seen], None]) -> None:
         self.prefix = prefix
         self.events: list[Seen] = []
         self._job = job

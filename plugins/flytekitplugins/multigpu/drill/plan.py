@@ -55,5 +55,5 @@ def make(task: SupervisedTask, fault: FaultName, *, limit: float, patience: floa
     if name and limit < getattr(settings.limits, name):
         timeouts[name], shortened = limit, (name, limit)
     takes_a_pod = fault == "bad-node" or (fault in ("node-loss", "preempt") and own.pods > own.min_pods)
-    job = replace(local.fold(own, spares=int(takes_a_pod and own.min_pods > 1)), timeouts=Timeouts(**timeouts))
+    job = replace(local.as_local(own, spares=int(takes_a_pod and own.min_pods > 1)), timeouts=Timeouts(**timeouts))
     return Plan(task, fault, job, settings, shortened, patience, to_end)

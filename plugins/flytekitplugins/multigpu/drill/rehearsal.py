@@ -16,7 +16,7 @@ from flytekit.models.literals import LiteralMap
 
 from ..report.core.model import Cause, EventKind
 from ..settings.values import variable
-from ..tasks.local import FoldedJob
+from ..tasks.local import LocalJob
 from . import faults
 from .attempt import Attempt, Seen
 from .plan import DrillError, Plan
@@ -97,7 +97,7 @@ class Rehearsal:
         plan = self._plan
         prefix = self._directory / ("retry" if previous else "attempt")
         prefix.mkdir()
-        job = FoldedJob(
+        job = LocalJob(
             plan.task,
             plan.job,
             plan.task.launcher_command(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..coordinator.coordinator import KILL_PATIENCE
+from ..coordinator.coordinator import KILL_TIMEOUT
 from ..settings.job import VERDICT_TIME
 from ..settings.platform import Settings
 
@@ -43,7 +43,7 @@ def worst_case(settings: Settings) -> float:
     if settings.job.launcher != "single":
         stalls += [limits.startup, limits.hang, limits.collective]
     stall = math.inf if settings.report_only else max(stalls)
-    one_round = limits.startup + stall + limits.shutdown + KILL_PATIENCE
+    one_round = limits.startup + stall + limits.shutdown + KILL_TIMEOUT
     return _within_total((settings.max_restarts + 1) * one_round + VERDICT_TIME, settings)
 
 

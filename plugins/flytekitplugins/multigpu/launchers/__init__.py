@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from ..agent.launcher import Launcher
+from ..agent.launcher import RankLauncher
 from .horovod import HorovodLauncher
 from .single import SingleLauncher
 from .torch import TorchLauncher
 
-LAUNCHERS: dict[str, Launcher] = {"horovod": HorovodLauncher(), "torch": TorchLauncher(), "single": SingleLauncher()}
+LAUNCHERS: dict[str, RankLauncher] = {
+    "horovod": HorovodLauncher(),
+    "torch": TorchLauncher(),
+    "single": SingleLauncher(),
+}

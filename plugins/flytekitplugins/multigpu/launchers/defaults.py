@@ -23,7 +23,7 @@ def interfaces(start: Start, environ: Mapping[str, str], *gloo_variables: str) -
 
     Left alone, Gloo goes by what the host name resolves to, and NCCL listens on any interface but loopback.
     """
-    interface = network.interface_of(start.seat.address)
+    interface = network.interface_of(start.assignment.address)
     if interface is None:
         return {}
     return unless_set(environ, {**dict.fromkeys(gloo_variables, interface), "NCCL_SOCKET_IFNAME": f"={interface}"})

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from ..agent.context import Pod
-from ..agent.launcher import Launcher
+from ..agent.launcher import RankLauncher
 from ..protocol.failure import Failed, setup_error
-from ..protocol.messages import Open, Rendezvous, Seat, Start
+from ..protocol.messages import Open, PodAssignment, Rendezvous, Start
 from ..protocol.roster import LOOPBACK
 from ..settings.platform import Settings
 from ..system import network
@@ -38,7 +38,7 @@ exec sh -c "$*"
 _STUB = 'echo $(env | grep ^HOROVOD_) >> "$0"'
 
 
-class HorovodLauncher(Launcher):
+class HorovodLauncher(RankLauncher):
     required_packages: ClassVar[Mapping[str, str]] = {"Horovod": INSTALL_REMEDY}
     preloaded_modules = ("torch", "horovod.torch", "horovod.runner.launch", horovodrun.__name__)
     task_modules = ("flytekitplugins.multigpu.tasks.safe_horovod", "flytekitplugins.multigpu.tasks.horovod_job")
@@ -49,11 +49,14 @@ class HorovodLauncher(Launcher):
     async def open(self, pod: Pod, request: Open) -> Rendezvous:
         directory = pod.directory / "horovodrun"
         slots = _prepare_directory(directory)
-        world_size = sum(seat.slots for seat in request.seats)
+        world_size = sum(assignment.slots for assignment in request.assignments)
         command = (
             *(pod.invocation.launcher_command or ("horovodrun", "--gloo")),
-            *("--disable-cache", "-np", str(world_size), "-H", _hosts(request.seats)),
-            *("--network-interface", network.interface_of(request.address if request.seats[1:] else LOOPBACK) or "lo"),
+            *("--disable-cache", "-np", str(world_size), "-H", _hosts(request.assignments)),
+            *(
+                "--network-interface",
+                network.interface_of(request.address if request.assignments[1:] else LOOPBACK) or "lo",
+            ),
             *("sh", "-c", _STUB, str(slots)),
         )
         # It puts its whole environment on command lines, where secrets would show.
@@ -64,17 +67,21 @@ class HorovodLauncher(Launcher):
         answer = await driver.link.receive()
         driver.link.close()
         if not isinstance(answer, horovodrun.SlotsAssigned):
-            was_killed, words = await driver.process.wait() < 0, await driver.last_words()
+            was_killed, words = await driver.process.wait() < 0, await driver.output_tail()
             summary = f"horovodrun failed in pod {pod.identity.name}: {words.rpartition(chr(10))[2]}"
             remedy = f"if Horovod was built without Gloo, or for another torch, {INSTALL_REMEDY}"
-            raise Failed(setup_error(summary, remedy, recoverable=was_killed).with_last_words(words))
+            raise Failed(setup_error(summary, remedy, recoverable=was_killed).with_output_tail(words))
         ranks = [dict(re.findall(r"(HOROVOD_\w+)=(\S*)", line)) for line in slots.read_text().splitlines()]
         shared = dict(set.intersection(*(set(variables.items()) for variables in ranks)))
         by_rank = {variables["HOROVOD_RANK"]: dict(variables.items() - shared.items()) for variables in ranks}
         return Rendezvous({**shared, "HOROVOD_GLOO_RENDEZVOUS_ADDR": request.address}, by_rank)
 
     def rank_environment(self, pod: Pod, start: Start, rank: int) -> dict[str, str]:
-        given = {**start.rendezvous.by_rank[str(rank)], **start.rendezvous.shared, "HOROVOD_HOSTNAME": start.seat.name}
+        given = {
+            **start.rendezvous.by_rank[str(rank)],
+            **start.rendezvous.shared,
+            "HOROVOD_HOSTNAME": start.assignment.name,
+        }
         given.pop("HOROVOD_GLOO_IFACE", None)  # The lead's; this pod's may have another name.
         if "HOROVOD_LOG_LEVEL" in os.environ:
             given.pop("HOROVOD_LOG_LEVEL", None)
@@ -84,10 +91,12 @@ class HorovodLauncher(Launcher):
         }
 
 
-def _hosts(seats: tuple[Seat, ...]) -> str:
-    if len(seats) == 1:
-        return f"{LOOPBACK}:{seats[0].slots}"
-    return ",".join(f"{_FIRST_HOST_LABEL + position}:{seat.slots}" for position, seat in enumerate(seats))
+def _hosts(assignments: tuple[PodAssignment, ...]) -> str:
+    if len(assignments) == 1:
+        return f"{LOOPBACK}:{assignments[0].slots}"
+    return ",".join(
+        f"{_FIRST_HOST_LABEL + position}:{assignment.slots}" for position, assignment in enumerate(assignments)
+    )
 
 
 def _prepare_directory(directory: Path) -> Path:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..agent.context import Pod
-from ..agent.launcher import Launcher
+from ..agent.launcher import RankLauncher
 from ..protocol.messages import Open, Rendezvous, Start
 from ..settings.platform import Settings
 
 
-class SingleLauncher(Launcher):
+class SingleLauncher(RankLauncher):
     def pod_environment(self, settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
         return {}
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from ..agent.context import Pod
-from ..agent.launcher import Launcher
+from ..agent.launcher import RankLauncher
 from ..protocol.failure import Failed, setup_error
 from ..protocol.messages import Open, Rendezvous, Start
 from ..settings.platform import Settings
@@ -15,7 +15,7 @@ from ..system.logs import ProcessLog
 from . import defaults, torch_store
 
 
-class TorchLauncher(Launcher):
+class TorchLauncher(RankLauncher):
     required_packages: ClassVar[Mapping[str, str]] = {"torch": "add it to the task's image."}
     preloaded_modules = ("torch", "torch.distributed", torch_store.__name__)
     task_modules = ("flytekitplugins.multigpu.tasks.elastic_torch",)
@@ -34,7 +34,7 @@ class TorchLauncher(Launcher):
         store.link.close()
         if not isinstance(answer, torch_store.StoreListening):
             failure = setup_error(f"pod {pod.identity.name} could not start torch's c10d store.", recoverable=True)
-            raise Failed(failure.with_last_words(await store.last_words()))
+            raise Failed(failure.with_output_tail(await store.output_tail()))
         return Rendezvous({"MASTER_ADDR": request.address, "MASTER_PORT": str(answer.port)})
 
     def rank_environment(self, pod: Pod, start: Start, rank: int) -> dict[str, str]:
@@ -44,8 +44,8 @@ class TorchLauncher(Launcher):
             "MASTER_PORT": start.rendezvous.shared["MASTER_PORT"],
             "RANK": rank,
             "WORLD_SIZE": start.world_size,
-            "LOCAL_RANK": rank - start.seat.first_rank,
-            "LOCAL_WORLD_SIZE": start.seat.slots,
+            "LOCAL_RANK": rank - start.assignment.first_rank,
+            "LOCAL_WORLD_SIZE": start.assignment.slots,
             "GROUP_RANK": start.position,
             "GROUP_WORLD_SIZE": start.pods,
             "ROLE_NAME": "default",

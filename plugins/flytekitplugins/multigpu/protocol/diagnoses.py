@@ -65,13 +65,13 @@ def startup_timeout(roster: Roster, missing: list[int], needed: int, limit: floa
     )
 
 
-def rendezvous_timeout(opener: Member, limit: float) -> Failure:
+def rendezvous_timeout(rendezvous_host: Member, limit: float) -> Failure:
     return Failure(
         "StartupTimeout",
-        f"{opener.label} did not open the ranks' rendezvous within {format_duration(limit)}.",
+        f"{rendezvous_host.label} did not open the ranks' rendezvous within {format_duration(limit)}.",
         "read that pod's log.",
         origin="system",
-        pod=opener.name,
+        pod=rendezvous_host.name,
     )
 
 

@@ -49,7 +49,7 @@ class Failure:
     def noting(self, *notes: str) -> Failure:
         return replace(self, notes=(*self.notes, *notes))
 
-    def with_last_words(self, output: str) -> Failure:
+    def with_output_tail(self, output: str) -> Failure:
         return replace(self, detail=f"{self.detail}\n\nIts last output:\n{output}".strip()) if output else self
 
     def headline(self) -> str:

@@ -83,7 +83,7 @@ class Relay(Message):
 
 
 @dataclass(frozen=True)
-class Seat:
+class PodAssignment:
     """A pod's part in one round."""
 
     index: int
@@ -103,7 +103,7 @@ class Open(Message):
 
     round: int
     address: str
-    seats: tuple[Seat, ...]
+    assignments: tuple[PodAssignment, ...]
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Opened(Message):
 @dataclass(frozen=True)
 class Start(Message):
     round: int
-    seat: Seat
+    assignment: PodAssignment
     position: int
     """The pod's place among the round's pods, without gaps."""
     pods: int
@@ -212,13 +212,13 @@ class RoundFailed(Message):
     failure: Failure
 
 
-StopManner = Literal["finished", "failed", "preempted"]
+StopReason = Literal["finished", "failed", "preempted"]
 
 
 @dataclass(frozen=True)
 class Stop(Message):
     round: int
-    manner: StopManner
+    stop_reason: StopReason
     failed_rank: int | None = None
     failure_code: str = ""
 

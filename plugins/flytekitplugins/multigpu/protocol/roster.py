@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..settings.job import JobRequest
 from .failure import Failure
-from .messages import MPI_LAUNCHER_INDEX, Heartbeat, Hello, Ready, Seat
+from .messages import MPI_LAUNCHER_INDEX, Heartbeat, Hello, PodAssignment, Ready
 
 LOOPBACK = "127.0.0.1"
 
@@ -108,10 +108,12 @@ class Roster:
         dialled = [other.hello.lead_address for other in among if other is not member]
         return next((address for address in dialled if address != LOOPBACK), LOOPBACK)
 
-    def seats(self, chosen: list[Member]) -> tuple[Seat, ...]:
-        seats, first_rank = [], 0
+    def assignments(self, chosen: list[Member]) -> tuple[PodAssignment, ...]:
+        assignments, first_rank = [], 0
         for member in chosen:
             slots = member.ready.slots if member.ready else 0
-            seats.append(Seat(member.index, member.name, self.address_of(member, chosen), first_rank, slots))
+            assignments.append(
+                PodAssignment(member.index, member.name, self.address_of(member, chosen), first_rank, slots)
+            )
             first_rank += slots
-        return tuple(seats)
+        return tuple(assignments)

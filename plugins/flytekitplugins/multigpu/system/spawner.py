@@ -23,14 +23,14 @@ _READ_AT_START_UP = {"sitecustomize", "usercustomize"}
 
 
 @dataclass(frozen=True)
-class Worker:
+class ChildProcess:
     """A process that runs `main(channel)` of one of this package's modules."""
 
     process: Process
     link: Link
     output: ProcessLog
 
-    async def last_words(self, patience: float = 1.0) -> str:
+    async def output_tail(self, patience: float = 1.0) -> str:
         """Waits a moment for output that is still in the pipe."""
         deadline = time.monotonic() + patience
         while not self.output.drained and time.monotonic() < deadline:
@@ -128,12 +128,12 @@ class Spawner:
         lasting: bool = False,
         stdin: int | None = None,
         server: ForkClient | None = None,
-    ) -> Worker:
+    ) -> ChildProcess:
         """Runs `main(channel)` of the module `entry`. `environment` adds to the pod's. `server` is tried first."""
         request = fork_server.Fork(entry, title, dict(environment or {}))
         with _descriptors(output) as (ours, fds):
             process = await self._create(request, fds, fresh=fresh, lasting=lasting, stdin=stdin, server=server)
-        return Worker(process, await Link.over(ours), output)
+        return ChildProcess(process, await Link.over(ours), output)
 
     async def _create(
         self,

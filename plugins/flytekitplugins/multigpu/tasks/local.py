@@ -64,21 +64,21 @@ def run(
     fork = asks_for_fork and callers_copy.is_possible()
     with tempfile.TemporaryDirectory(prefix="flyte-multigpu-local-") as name:
         directory = Path(name)
-        with FoldedJob(task, fold(job), launcher, ctx, inputs, directory, output_prefix, fork=fork) as folded:
-            agents = [folded.start(index) for index in range(job.min_pods)]
+        with LocalJob(task, as_local(job), launcher, ctx, inputs, directory, output_prefix, fork=fork) as is_local:
+            agents = [is_local.start(index) for index in range(job.min_pods)]
             lead_status = agents[0].wait()
         if (output_prefix / "deck.html").exists():
             print(f"[multigpu] The deck of {task.name}: {(output_prefix / 'deck.html').as_uri()}", file=sys.stderr)
         return _result(output_prefix, directory, lead_status)
 
 
-def fold(job: JobRequest, spares: int = 0) -> JobRequest:
+def as_local(job: JobRequest, spares: int = 0) -> JobRequest:
     """The fewest pods that the task allows, since they all share this machine."""
     layout: Any = "single" if job.min_pods + spares == 1 else "pytorch"
     return dataclasses.replace(job, layout=layout, max_pods=job.min_pods, spares=spares)
 
 
-class FoldedJob(contextlib.ExitStack):
+class LocalJob(contextlib.ExitStack):
     """One attempt's agents. Leaving the block stops those that still run, and waits for them."""
 
     def __init__(
@@ -131,7 +131,7 @@ class FoldedJob(contextlib.ExitStack):
     def start(self, index: int, variables: dict[str, str] | None = None) -> ForkedAgent | subprocess.Popen[bytes]:
         environment = {**self._environment, **(variables or {})}
         environment.update(_own_gpus(self._job, index, environment))
-        agent = LocalAgent([f"--folded-index={index}", *self._command], environment, self._log, fork=self._fork)
+        agent = LocalAgent([f"--local-index={index}", *self._command], environment, self._log, fork=self._fork)
         self._agents.append(agent)
         self.callback(agent.stop)
         self.callback(self._hang_up)

@@ -75,7 +75,7 @@ class CheckpointRound:
         """The saves of which this pod has a part."""
         self._last_step: int | None = None
         self._ended: dict[int, c.Ending] = {}
-        self._is_seated = self._is_hurried = self._is_advancing = False
+        self._has_told_ranks = self._is_hurried = self._is_advancing = False
         self._look_time = 0.0
         self._asking: asyncio.Task[None] | None = None
         self._pause = _FIRST_PAUSE
@@ -144,9 +144,9 @@ class CheckpointRound:
 
     def _take_seat(self) -> None:
         """Not before some rank saves, so that a job without checkpoints sends nothing."""
-        if not self._is_seated:
-            self._is_seated = True
-            self._deliver([(0, c.PodSeated(self._position, tuple(self._ranks)))])
+        if not self._has_told_ranks:
+            self._has_told_ranks = True
+            self._deliver([(0, c.PodRanks(self._position, tuple(self._ranks)))])
             self._deliver([(0, c.RanksEnded((rank,), how)) for rank, how in self._ended.items()])
 
     def _deliver(self, messages: list[tuple[int, Message]]) -> None:
@@ -247,7 +247,7 @@ class CheckpointRound:
     def _end(self, ranks: list[int], how: c.Ending) -> None:
         new = tuple(rank for rank in ranks if rank not in self._ended)
         self._ended.update(dict.fromkeys(new, how))
-        if new and self._is_seated:
+        if new and self._has_told_ranks:
             self._to_tally(c.RanksEnded(new, how))
 
     def _from_worker(self, message: Message) -> None:

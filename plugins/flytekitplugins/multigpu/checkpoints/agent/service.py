@@ -79,7 +79,7 @@ class Checkpointing(Service):
             self.pod.identity.name,
             start.position,
             start.pods,
-            tuple(start.seat.ranks),
+            tuple(start.assignment.ranks),
             start.world_size,
             self._largest_world,
             began=time.time() - _CLOCK_TICK,
@@ -102,7 +102,7 @@ class Checkpointing(Service):
                 self._early.append(message)  # The order to start came just ahead of it, and has yet to take effect.
             elif message.round == self._round.number:
                 self._round.relayed(message)
-        elif isinstance(message, Stop) and message.manner == "preempted" and self._attempt and self._round:
+        elif isinstance(message, Stop) and message.stop_reason == "preempted" and self._attempt and self._round:
             self._round.hurry()
             if not self._is_running:
                 return

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ...storage.errors import StoreError, Unavailable
 from ..core.format import Damaged, Listing, Name, Unusable
 from ..core.messages import SaveIsWhole, SavesAreUnclear
-from ..core.pod_checkpoints import Incomplete, Keeper
+from ..core.pod_checkpoints import Incomplete, PodCheckpoints
 from ..core.series import log
 from ..core.snapshots import Snapshot
 from ..core.transfer import Cancelled, Transfer
@@ -30,8 +30,10 @@ class _Upload:
 
 
 class Uploads:
-    def __init__(self, keeper: Keeper, on_complete: Callable[[int], None], on_activity: Callable[[], None]) -> None:
-        self._keeper = keeper
+    def __init__(
+        self, pod_checkpoints: PodCheckpoints, on_complete: Callable[[int], None], on_activity: Callable[[], None]
+    ) -> None:
+        self._checkpoints = pod_checkpoints
         self._on_complete = on_complete
         self._on_activity = on_activity
         self._changed = threading.Condition()
@@ -70,7 +72,7 @@ class Uploads:
             for upload in [each for each in self._pending if each.snapshot.name == name]:
                 self._give_up(upload, "it will never be whole")
             self._uploaded.discard(name)
-            self._chore("delete a save that is not whole", lambda _: self._keeper.remove(name))
+            self._chore("delete a save that is not whole", lambda _: self._checkpoints.remove(name))
             self._advance()
 
     def is_unclear(self, unclear: SavesAreUnclear) -> None:
@@ -78,7 +80,7 @@ class Uploads:
             if unclear.withdraws or not (self._has_warned or unclear.quiet):
                 self._has_warned = True
                 log.warning(f"A save gives no checkpoint: {unclear.reason}. Without one, a restart will fail.")
-            note = functools.partial(self._keeper.series.note_doubt, unclear.reason, withdraws=unclear.withdraws)
+            note = functools.partial(self._checkpoints.series.note_doubt, unclear.reason, withdraws=unclear.withdraws)
             self._chore("note that the saves are unclear", lambda _: note())
 
     def hurry(self) -> None:
@@ -120,7 +122,7 @@ class Uploads:
         snapshot, trouble = upload.snapshot, ""
         while True:
             try:
-                upload.transfer.run(lambda: self._keeper.upload(snapshot, upload.transfer))
+                upload.transfer.run(lambda: self._checkpoints.upload(snapshot, upload.transfer))
             except Unavailable as error:
                 if not (self._draining or upload.transfer.cancelled.is_set()):  # Training goes on, so this may too.
                     upload.transfer = self._transfer(f"upload the checkpoint of step {snapshot.name.step}")
@@ -150,7 +152,7 @@ class Uploads:
     def _complete(self, whole: SaveIsWhole, transfer: Transfer) -> None:
         name, manifest = whole.save.name, None
         try:
-            manifest = self._keeper.complete(whole, transfer)
+            manifest = self._checkpoints.complete(whole, transfer)
         except (Incomplete, Damaged, Unusable) as error:
             with self._changed:
                 if whole.found and self._pending:
@@ -165,15 +167,15 @@ class Uploads:
         self._tidy(name, manifest)
 
     def _tidy(self, name: Name, manifest: Listing | None) -> None:
-        self._keeper.tidy(name, manifest, [upload.snapshot.name for upload in self._pending.copy()])
+        self._checkpoints.tidy(name, manifest, [upload.snapshot.name for upload in self._pending.copy()])
 
     def _drop_before(self, name: Name) -> None:
         """So that saves which are never complete do not fill the store."""
-        complete = self._keeper.series.names
+        complete = self._checkpoints.series.names
 
         def remove(_: Transfer) -> None:
             for older in {each for each in self._uploaded.copy() if each < name}.difference(complete(), self._whole):
-                self._keeper.remove(older)
+                self._checkpoints.remove(older)
                 self._uploaded.discard(older)
 
         self._chore("delete saves that are not whole", remove)
@@ -200,7 +202,7 @@ class Uploads:
                 self._changed.notify_all()
 
     def _transfer(self, purpose: str) -> Transfer:
-        return Transfer(purpose, self._keeper.series.uri(), self._outage, self._on_activity)
+        return Transfer(purpose, self._checkpoints.series.uri(), self._outage, self._on_activity)
 
     @contextlib.contextmanager
     def _outage(self) -> Iterator[None]:

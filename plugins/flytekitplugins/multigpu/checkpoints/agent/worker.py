@@ -17,7 +17,7 @@ from ...system.child import Channel
 from ..core import messages as c
 from ..core import volumes
 from ..core.format import Unusable
-from ..core.pod_checkpoints import Keeper
+from ..core.pod_checkpoints import PodCheckpoints
 from ..core.series import log
 from ..core.transfer import Transfer
 from .uploads import Uploads
@@ -54,8 +54,8 @@ class _Worker:
     def __init__(self, order: c.KeepCheckpoints, channel: Channel) -> None:
         self._order = order
         self._send = channel.send
-        self._keeper = Keeper(order)
-        self._uploads = Uploads(self._keeper, lambda step: channel.send(Progressed(step)), self._moved)
+        self._checkpoints = PodCheckpoints(order)
+        self._uploads = Uploads(self._checkpoints, lambda step: channel.send(Progressed(step)), self._moved)
         self._moved_at = 0.0
         self._saving, self._fetching, self._looking = _in_turn(), _in_turn(), _in_turn()
 
@@ -85,19 +85,21 @@ class _Worker:
     def _snapshot(self, order: c.TakeSnapshot) -> None:
         def take() -> str:
             self._uploads.make_room()
-            self._uploads.add(snapshot := self._keeper.snapshots.take(order))
+            self._uploads.add(snapshot := self._checkpoints.snapshots.take(order))
             return snapshot.fingerprint
 
         self._send(c.SnapshotTaken(order.save, order.part, *_outcome(take)))
 
     def _latest(self, request: c.LatestWanted) -> None:
-        transfer = Transfer("fetch the checkpoint", self._keeper.series.uri(), on_activity=self._moved)
-        outcome, text = _outcome(lambda: str(transfer.run(lambda: self._keeper.latest(request.rank, transfer)) or ""))
-        self._send(c.CheckpointAnswer(request.id, outcome, text, self._keeper.resumed_step))
+        transfer = Transfer("fetch the checkpoint", self._checkpoints.series.uri(), on_activity=self._moved)
+        outcome, text = _outcome(
+            lambda: str(transfer.run(lambda: self._checkpoints.latest(request.rank, transfer)) or "")
+        )
+        self._send(c.CheckpointAnswer(request.id, outcome, text, self._checkpoints.resumed_step))
 
     def _inspect(self, request: c.InspectPath) -> None:
         try:
-            written = sorted(self._keeper.written_at(Path(request.path)).items())
+            written = sorted(self._checkpoints.written_at(Path(request.path)).items())
         except OSError as error:
             written = [(f"files that cannot be read ({error})", "")]
         sample = dict(written[:: 1 + len(written) // _MOST_FOUND])

@@ -12,7 +12,7 @@ from ...protocol.wire import Message
 from ...settings.values import format_duration
 from ...storage.outage import OUTAGE_TIMEOUT
 from ...system.logs import ProcessLog, log
-from ...system.spawner import Worker
+from ...system.spawner import ChildProcess
 from ..core import messages as c
 
 _ENTRY = "flytekitplugins.multigpu.checkpoints.agent.worker"
@@ -31,7 +31,7 @@ class CheckpointWorker:
         self._order = order
         self._on_message = on_message
         self._on_loss = on_loss
-        self._worker: Worker | None = None
+        self._worker: ChildProcess | None = None
         self._serving: asyncio.Task[None] | None = None
         self._unsent: list[Message] = []
         self._moved_at = 0.0
@@ -100,7 +100,7 @@ class CheckpointWorker:
                 log.warning(
                     "The process that keeps the checkpoints died, and any upload with it. The next save is safe."
                 )
-            await worker.last_words()
+            await worker.output_tail()
         finally:
             worker.process.signal(signal.SIGKILL)
             worker.link.close()

@@ -95,7 +95,7 @@ class Tally:
         """Only takes note, so that a large job's many messages can share one `advance`."""
         save = self._saves.get(getattr(message, "save", None))  # type: ignore[arg-type]
         match message:
-            case c.PodSeated(position, ranks):
+            case c.PodRanks(position, ranks):
                 self._ranks_of[position] = ranks
                 self._pod_of.update(dict.fromkeys(ranks, position))
             case c.SaveCalled():

@@ -78,7 +78,7 @@ class CheckpointAnswer(Message):
 
 
 @dataclass(frozen=True)
-class PodSeated(Message):
+class PodRanks(Message):
     position: int
     ranks: tuple[int, ...]
 

@@ -25,7 +25,7 @@ class Incomplete(Exception):
     """Ranks that did not call `save` have files that the checkpoint lacks. The text says which."""
 
 
-class Keeper:
+class PodCheckpoints:
     def __init__(self, order: KeepCheckpoints) -> None:
         directory = Path(order.directory)
         self.series = Series(order.attempt, order.round, order.pod, directory)

@@ -18,7 +18,7 @@ from ...storage.errors import StoreError
 from ..core.attempts import Attempt
 from ..core.format import Name, Unusable
 from ..core.messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
-from ..core.pod_checkpoints import Keeper
+from ..core.pod_checkpoints import PodCheckpoints
 from ..core.transfer import Transfer
 
 T = TypeVar("T")
@@ -106,27 +106,29 @@ class PlainTask:
 
     def __init__(self, attempt: Attempt) -> None:
         directory = tempfile.mkdtemp(dir=own_directory().name)
-        self._keeper = Keeper(KeepCheckpoints(attempt, 0, directory, socket.gethostname()))
+        self._checkpoints = PodCheckpoints(KeepCheckpoints(attempt, 0, directory, socket.gethostname()))
         self._last: Name | None = None
 
     def save(self, path: Path, step: int) -> None:
         self._last = Name.following(self._last, 0, step)
-        save, keeper = SaveId(*self._last), self._keeper
+        save, pod_checkpoints = SaveId(*self._last), self._checkpoints
         try:
-            snapshot = keeper.snapshots.take(TakeSnapshot(save, 0, (Source(str(path), (0,), ""),)))
+            snapshot = pod_checkpoints.snapshots.take(TakeSnapshot(save, 0, (Source(str(path), (0,), ""),)))
         except OSError as error:
             raise disk_error(error) from error
-        transfer = Transfer(f"upload the checkpoint of step {step}", keeper.series.uri())
+        transfer = Transfer(f"upload the checkpoint of step {step}", pod_checkpoints.series.uri())
         try:
-            carry_out(transfer, lambda: keeper.upload(snapshot, transfer))
+            carry_out(transfer, lambda: pod_checkpoints.upload(snapshot, transfer))
         finally:
             snapshot.discard()
-        carry_out(transfer, lambda: keeper.tidy(save.name, keeper.complete(SaveIsWhole(save, 1), transfer)))
+        carry_out(
+            transfer, lambda: pod_checkpoints.tidy(save.name, pod_checkpoints.complete(SaveIsWhole(save, 1), transfer))
+        )
 
     def latest(self) -> Path | None:
-        transfer = Transfer("fetch the checkpoint", self._keeper.series.uri())
+        transfer = Transfer("fetch the checkpoint", self._checkpoints.series.uri())
         try:
-            return carry_out(transfer, lambda: self._keeper.latest(0, transfer))
+            return carry_out(transfer, lambda: self._checkpoints.latest(0, transfer))
         except OSError as error:
             raise disk_error(error) from error
 

@@ -17,7 +17,7 @@ from ...protocol.rank_messages import IN_RANK_VARIABLE
 _MEMORY = 30.0
 
 
-class Families:
+class RankProcesses:
     """Looks at each new process once. psutil's `children` would read every process on the host each time."""
 
     def __init__(self) -> None:

@@ -28,11 +28,11 @@ from ..core.rank_messages import (
     ReporterStarted,
     WatchNotice,
 )
-from ..core.reports import Inquire, Overview, Pulse, RankState, Testimony, settle_time
+from ..core.reports import Overview, RankState, RankStatesReply, RankStatesRequest, StallHeartbeat, settle_time
 from . import kernel, stacks
 from .gpus import GpuActivity
-from .rank_processes import Families
-from .stack_server import Desk
+from .rank_processes import RankProcesses
+from .stack_server import StackServer
 from .tracker import Tracker
 from .work import CALLS, GPU, IO, NETWORK
 
@@ -49,14 +49,14 @@ class Watching(Service):
         self._settle = settle_time(pod.settings.limits)
         self._round = -1
         self._trackers: dict[int, Tracker] = {}
-        self._families = Families()
+        self._processes = RankProcesses()
         self._gpus = GpuActivity(pod)
-        self._desk = Desk(pod)
+        self._stack_server = StackServer(pod)
         self._said: set[str] = set()
         self._time, self._read_at = 0.0, time.monotonic()
-        self._next_measure = self._next_pulse = self._next_tidying = 0.0
+        self._next_measure = self._next_states_at = self._next_tidying = 0.0
         self._outline: object = None
-        pod.background(self._desk.open())
+        pod.background(self._stack_server.open())
 
     def pod_environment(self) -> dict[str, str]:
         launcher = self.pod.settings.job.launcher
@@ -72,7 +72,7 @@ class Watching(Service):
         return {**unset, BEAT_VARIABLE: str(self.pod.settings.beat_interval)}
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
-        self._round, self._outline, self._families = start.round, None, Families()
+        self._round, self._outline, self._processes = start.round, None, RankProcesses()
         self._trackers = {rank.number: Tracker(rank, self.pod.settings, self._now()) for rank in ranks}
         for kind, counters in ((IO, kernel.io_bytes(os.getpid())), (NETWORK, kernel.tcp_bytes())):
             if counters is None:
@@ -92,19 +92,19 @@ class Watching(Service):
             self._said.add(message.text)
             (log.warning if message.warning else log.info)(message.text)
         elif isinstance(message, RoundFailed):
-            self._pulse()
+            self._send_states()
         elif isinstance(message, RankFinished):
             tracker.moved_at = self._now()
 
     def from_coordinator(self, message: Message) -> None:
-        if isinstance(message, Inquire) and message.round == self._round and self._trackers:
-            self.pod.background(self._testify(message))
+        if isinstance(message, RankStatesRequest) and message.round == self._round and self._trackers:
+            self.pod.background(self._reply_with_states(message))
         elif isinstance(message, Overview):
-            self._desk.answer(message)
+            self._stack_server.answer(message)
         elif isinstance(message, Stop):
             for tracker in self._trackers.values():
                 # It cannot act on SIGTERM, so its time for exit handlers would only delay the verdict.
-                if message.manner == "failed" and tracker.rank.worker and tracker.is_stopped():
+                if message.stop_reason == "failed" and tracker.rank.worker and tracker.is_stopped():
                     tracker.rank.worker.process.signal(signal.SIGKILL)
             self._trackers = {}
 
@@ -120,9 +120,9 @@ class Watching(Service):
             self._tidy(now)
         # While every rank moves and none is in a section, there is nothing to say.
         outline = [(t.is_settled(now), bool(t.sections), bool(t.status.waits), t.rank.reported) for t in trackers]
-        if outline != self._outline or (now >= self._next_pulse and any(map(any, outline))):
-            self._outline, self._next_pulse = outline, now + self._settle / 2
-            self._pulse()
+        if outline != self._outline or (now >= self._next_states_at and any(map(any, outline))):
+            self._outline, self._next_states_at = outline, now + self._settle / 2
+            self._send_states()
 
     async def round_ended(self, deadline: float) -> None:
         self._trackers = {}
@@ -138,13 +138,13 @@ class Watching(Service):
         now = self._now()
         return tuple(tracker.state(now) for tracker in self._trackers.values())
 
-    def _pulse(self) -> None:
+    def _send_states(self) -> None:
         # Counts are needed only to blame a rank, and a mesh has many groups.
         states = tuple(replace(state, entered={}) for state in self._states())
-        self.pod.send(Pulse(self.pod.step, *memory.usage(), self._round, states))
+        self.pod.send(StallHeartbeat(self.pod.step, *memory.usage(), self._round, states))
 
     def _children(self) -> dict[int, list[int]]:
-        return self._families.scan({t.pid: number for number, t in self._trackers.items() if t.pid})
+        return self._processes.scan({t.pid: number for number, t in self._trackers.items() if t.pid})
 
     def _measure(self, now: float) -> None:
         """A rank whose counters move is at work, so in a running training loop nothing is measured."""
@@ -190,13 +190,13 @@ class Watching(Service):
                     except ProcessLookupError:
                         file.unlink()
 
-    async def _testify(self, inquiry: Inquire) -> None:
+    async def _reply_with_states(self, request: RankStatesRequest) -> None:
         trackers = list(self._trackers.values())
         taken = await stacks.take(trackers, self._children(), self._now)
         if trackers == list(self._trackers.values()):
             for tracker in trackers:
                 tracker.read_sections(self._now())
-            self.pod.send(Testimony(inquiry.round, inquiry.number, self._states(), tuple(taken)))
+            self.pod.send(RankStatesReply(request.round, request.number, self._states(), tuple(taken)))
 
 
 def _buffer_variable() -> str:

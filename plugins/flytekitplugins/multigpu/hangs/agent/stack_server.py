@@ -16,7 +16,7 @@ from ..core.watch import PATIENCE
 _PATIENCE = PATIENCE + 5
 
 
-class Desk:
+class StackServer:
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
         self._server: asyncio.Server | None = None

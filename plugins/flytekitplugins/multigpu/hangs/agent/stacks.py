@@ -23,8 +23,8 @@ from ..core.reports import Stack
 from . import kernel
 from .tracker import Tracker, is_stopped
 
-_ANSWER_PATIENCE = 4.0
-_DUMP_PATIENCE = 1.0
+_ANSWER_TIMEOUT = 4.0
+_DUMP_TIMEOUT = 1.0
 _MOST_CHILDREN = 64
 _MOST_STACKS = 300
 _MOST_OTHER_THREADS = 6
@@ -45,7 +45,7 @@ async def take(
     def may_yet_answer(tracker: Tracker) -> bool:
         return tracker.stacks is None and bool(tracker.pid) and not (tracker.is_silent(clock()) or tracker.is_stopped())
 
-    await _until(lambda: not any(map(may_yet_answer, live)), _ANSWER_PATIENCE)
+    await _until(lambda: not any(map(may_yet_answer, live)), _ANSWER_TIMEOUT)
     own, of_children = await asyncio.gather(
         asyncio.gather(*(_own_stack(tracker) for tracker in live)),
         asyncio.gather(
@@ -110,7 +110,7 @@ async def _dump(tracker: Tracker, pid: int, target: int) -> str:
             sizes.append(file.stat().st_size)
             return len(sizes) > 2 and 0 < sizes[-1] == sizes[-3]
 
-        await _until(is_complete, _DUMP_PATIENCE)
+        await _until(is_complete, _DUMP_TIMEOUT)
         tracker.meter.dumped_bytes += sizes[-1]
         return file.read_text(errors="replace")
     return ""

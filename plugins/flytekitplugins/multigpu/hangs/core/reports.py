@@ -97,7 +97,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Pulse(Heartbeat):
+class StallHeartbeat(Heartbeat):
     """Sent only around stalls and sections. It can prompt an inquiry, but is never the ground for a verdict."""
 
     round: int = 0
@@ -105,13 +105,13 @@ class Pulse(Heartbeat):
 
 
 @dataclass(frozen=True)
-class Inquire(Message):
+class RankStatesRequest(Message):
     round: int
     number: int
 
 
 @dataclass(frozen=True)
-class Testimony(Message):
+class RankStatesReply(Message):
     round: int
     number: int
     states: tuple[RankState, ...]

@@ -7,12 +7,21 @@ from dataclasses import dataclass, field, replace
 
 from ...protocol.actions import Action, Log, Send, Stalled
 from ...protocol.failure import Failure
-from ...protocol.messages import RoundFailed, Seat
+from ...protocol.messages import PodAssignment, RoundFailed
 from ...protocol.wire import Message
 from ...settings.platform import Settings
 from ...settings.values import format_duration
 from .analysis import Finding, assess
-from .reports import Inquire, Overview, OverviewWanted, Pulse, RankState, Stack, Testimony, settle_time
+from .reports import (
+    Overview,
+    OverviewWanted,
+    RankState,
+    RankStatesReply,
+    RankStatesRequest,
+    Stack,
+    StallHeartbeat,
+    settle_time,
+)
 from .wording import Scene
 
 # For `total` and for an overview, which go ahead without a pod that is slow. A hang verdict waits for every pod.
@@ -23,7 +32,7 @@ _RANKS_PER_SECOND = 1500
 
 
 @dataclass
-class _Inquiry:
+class _StatesRequest:
     number: int
     began: float
     unheard: set[int]
@@ -33,16 +42,18 @@ class _Inquiry:
 class HangWatch:
     """Lives from the start of a round's ranks until the round fails or is told to stop."""
 
-    def __init__(self, settings: Settings, round: int, seats: tuple[Seat, ...], now: float, total_at: float) -> None:
+    def __init__(
+        self, settings: Settings, round: int, assignments: tuple[PodAssignment, ...], now: float, total_at: float
+    ) -> None:
         self._settings = settings
         self._round = round
-        self._seats = {seat.index: seat for seat in seats}
+        self._assignments = {assignment.index: assignment for assignment in assignments}
         self._total_at = total_at
         self._settle = settle_time(settings.limits)
-        self._states = [RankState(rank) for seat in seats for rank in seat.ranks]
-        self._reported_at = dict.fromkeys(self._seats, now)
-        self._inquiry: _Inquiry | None = None
-        self._inquiries = 0
+        self._states = [RankState(rank) for assignment in assignments for rank in assignment.ranks]
+        self._reported_at = dict.fromkeys(self._assignments, now)
+        self._request: _StatesRequest | None = None
+        self._requests = 0
         self._next_look = now
         self._askers: set[int] = set()
         self._told: set[tuple[str, bool]] = set()
@@ -55,16 +66,16 @@ class HangWatch:
 
     def handle(self, now: float, index: int, message: Message) -> list[Action]:
         """Sees every message from every pod."""
-        if isinstance(message, Pulse | Testimony) and message.round == self._round:
+        if isinstance(message, StallHeartbeat | RankStatesReply) and message.round == self._round:
             self._record(now, index, message.states)
-        if isinstance(message, Testimony) and (inquiry := self._inquiry):
-            if (message.round, message.number) == (self._round, inquiry.number) and index in inquiry.unheard:
-                inquiry.unheard.remove(index)
-                inquiry.stacks += (stack for stack in message.stacks if self._are_on(index, stack.ranks))
-                return [] if inquiry.unheard else self._conclude(now, inquiry)
+        if isinstance(message, RankStatesReply) and (request := self._request):
+            if (message.round, message.number) == (self._round, request.number) and index in request.unheard:
+                request.unheard.remove(index)
+                request.stacks += (stack for stack in message.stacks if self._are_on(index, stack.ranks))
+                return [] if request.unheard else self._conclude(now, request)
         elif isinstance(message, OverviewWanted):
             self._askers.add(index)
-            return self._inquire(now)
+            return self._request_states(now)
         elif isinstance(message, RoundFailed) and message.round == self._round:
             rank = message.failure.rank
             if rank is not None and self._are_on(index, (rank,)) and message.failure.role == "cause":
@@ -72,11 +83,11 @@ class HangWatch:
         return []
 
     def tick(self, now: float) -> list[Action]:
-        if inquiry := self._inquiry:
+        if request := self._request:
             patience = PATIENCE if self._askers or now >= self._total_at else _LONGEST_INQUIRY
-            return self._conclude(now, inquiry) if now - inquiry.began >= patience else []
+            return self._conclude(now, request) if now - request.began >= patience else []
         if now >= self._total_at:
-            return self._inquire(now)
+            return self._request_states(now)
         if now < self._next_look:
             return []
         finding = assess(self._expected_at(now), self._settings.limits)
@@ -87,7 +98,7 @@ class HangWatch:
             if finding is None or max(finding.lasted, finding.waited) < finding.warn_at:
                 self._told.clear()
             return []
-        return self._inquire(now) if self._news(finding) else []
+        return self._request_states(now) if self._news(finding) else []
 
     def _time_to_next_mark(self, finding: Finding | None) -> float:
         if finding is None or finding.overdue:
@@ -95,10 +106,10 @@ class HangWatch:
         return (finding.limit if finding.worrying else finding.warn_at) - finding.lasted
 
     def _are_on(self, index: int, ranks: tuple[int, ...]) -> bool:
-        return index in self._seats and all(rank in self._seats[index].ranks for rank in ranks)
+        return index in self._assignments and all(rank in self._assignments[index].ranks for rank in ranks)
 
     def _record(self, now: float, index: int, states: tuple[RankState, ...]) -> None:
-        if index in self._seats and [state.rank for state in states] == list(self._seats[index].ranks):
+        if index in self._assignments and [state.rank for state in states] == list(self._assignments[index].ranks):
             self._states[states[0].rank : states[-1].rank + 1] = states
             self._reported_at[index] = now
             self.collectives = max(self.collectives, *(state.collectives for state in states))
@@ -107,8 +118,8 @@ class HangWatch:
         """The states as they would be now, if nothing had changed since they were reported."""
         return [
             self._aged(self._states[rank], now - self._reported_at[index])
-            for index, seat in self._seats.items()
-            for rank in seat.ranks
+            for index, assignment in self._assignments.items()
+            for rank in assignment.ranks
         ]
 
     def _aged(self, state: RankState, by: float) -> RankState:
@@ -129,20 +140,20 @@ class HangWatch:
     def _news(self, finding: Finding) -> bool:
         return finding.worrying and (finding.limit_name, finding.overdue) not in self._told
 
-    def _inquire(self, now: float) -> list[Action]:
-        if self._inquiry:
+    def _request_states(self, now: float) -> list[Action]:
+        if self._request:
             return []
-        self._inquiries += 1
-        self._inquiry = _Inquiry(self._inquiries, now, set(self._seats))
-        return [Send(index, Inquire(self._round, self._inquiries)) for index in self._seats]
+        self._requests += 1
+        self._request = _StatesRequest(self._requests, now, set(self._assignments))
+        return [Send(index, RankStatesRequest(self._round, self._requests)) for index in self._assignments]
 
-    def _conclude(self, now: float, inquiry: _Inquiry) -> list[Action]:
-        self._inquiry = None
+    def _conclude(self, now: float, request: _StatesRequest) -> list[Action]:
+        self._request = None
         limits = self._settings.limits
-        scene = Scene(tuple(self._seats.values()), self._states, inquiry.stacks, inquiry.unheard)
+        scene = Scene(tuple(self._assignments.values()), self._states, request.stacks, request.unheard)
         actions: list[Action] = [Send(index, Overview(scene.overview())) for index in sorted(self._askers)]
         self._askers.clear()
-        finding = None if inquiry.unheard else assess(self._states, limits)
+        finding = None if request.unheard else assess(self._states, limits)
         if finding and finding.overdue and self._news(finding):
             lasted = max(finding.lasted, finding.waited)
             actions.append(Stalled(scene.failure(finding), finding.culprits, finding.waiters, lasted))

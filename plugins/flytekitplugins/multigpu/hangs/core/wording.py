@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ...protocol import diagnoses
 from ...protocol.failure import Failure, name_ranks, name_some
-from ...protocol.messages import Seat
+from ...protocol.messages import PodAssignment
 from ...settings.platform import Settings
 from ...settings.values import format_duration
 from .analysis import Finding
@@ -43,12 +43,16 @@ class Scene:
     """Every rank's state and stack at one moment."""
 
     def __init__(
-        self, seats: Sequence[Seat], states: Sequence[RankState], stacks: Iterable[Stack], unheard: Collection[int]
+        self,
+        assignments: Sequence[PodAssignment],
+        states: Sequence[RankState],
+        stacks: Iterable[Stack],
+        unheard: Collection[int],
     ) -> None:
         """`unheard` holds the indexes of pods that did not answer."""
-        self._pod_of = {rank: seat.name for seat in seats for rank in seat.ranks}
+        self._pod_of = {rank: assignment.name for assignment in assignments for rank in assignment.ranks}
         self._states = states
-        self._unheard = {rank for seat in seats if seat.index in unheard for rank in seat.ranks}
+        self._unheard = {rank for assignment in assignments if assignment.index in unheard for rank in assignment.ranks}
         merged: dict[Stack, set[int]] = defaultdict(set)
         for stack in stacks:
             merged[Stack((), stack.text, stack.location, stack.child)].update(stack.ranks)

@@ -14,14 +14,14 @@ import psutil
 from ...protocol.wire import Message
 from ...settings.values import format_duration
 from ...system.logs import ProcessLog
-from ...system.spawner import Spawner, Worker
+from ...system.spawner import ChildProcess, Spawner
 from ..checks import catalogue, worker
 from ..checks.base import Context
 from ..checks.catalogue import Check
 from ..core.messages import Finding
 
 # A process on a wedged GPU may outlive SIGKILL.
-_EXIT_PATIENCE = 10.0
+_EXIT_TIMEOUT = 10.0
 _MORE_TIME = "if it is only slow, raise FLYTE_MULTIGPU_CHECK_TIMEOUT."
 
 
@@ -29,7 +29,7 @@ class Crashed(Exception):
     """Says how the process ended."""
 
 
-async def hear(process: Worker, limit: float) -> Message:
+async def hear(process: ChildProcess, limit: float) -> Message:
     """Raises asyncio.TimeoutError and Crashed."""
 
     async def next_message() -> Message:
@@ -38,13 +38,13 @@ async def hear(process: Worker, limit: float) -> Message:
         status = await process.process.wait()
         names = {-number.value: number.name for number in signal.Signals}
         how = f"was killed by {names[status]}" if status in names else f"exited with status {status}"
-        raise Crashed(f"its process {how}\n{await process.last_words(0.2)}".strip())
+        raise Crashed(f"its process {how}\n{await process.output_tail(0.2)}".strip())
 
     return await asyncio.wait_for(next_message(), limit)
 
 
 @contextlib.asynccontextmanager
-async def supervised(process: Worker, *, may_have_children: bool = False) -> AsyncIterator[Worker]:
+async def supervised(process: ChildProcess, *, may_have_children: bool = False) -> AsyncIterator[ChildProcess]:
     """For a `lasting` process: the sweep after a round would pass for a crash."""
     # Its children may hold the socket open after it has died.
     ending = asyncio.ensure_future(process.process.wait())
@@ -56,12 +56,12 @@ async def supervised(process: Worker, *, may_have_children: bool = False) -> Asy
             _kill_descendants(process)
         process.process.signal(signal.SIGKILL)
         try:
-            await asyncio.wait([ending], timeout=_EXIT_PATIENCE)
+            await asyncio.wait([ending], timeout=_EXIT_TIMEOUT)
         finally:
             process.link.close()
 
 
-def _kill_descendants(process: Worker) -> None:
+def _kill_descendants(process: ChildProcess) -> None:
     if process.process.status is None:
         process.process.signal(signal.SIGSTOP)
         with contextlib.suppress(psutil.Error):
@@ -111,9 +111,9 @@ class CheckRunner:
                 process.link.send(worker.RunChecks(tuple(waiting), context, self.task_command))
                 await self._collect(process, waiting, findings)
             if is_custom:
-                await process.last_words(0.2)
+                await process.output_tail(0.2)
 
-    async def _collect(self, process: Worker, checks: list[Check], findings: dict[Check, Finding]) -> None:
+    async def _collect(self, process: ChildProcess, checks: list[Check], findings: dict[Check, Finding]) -> None:
         """Returns early if the process is of no further use."""
         for check in checks:
             began = False

@@ -18,7 +18,7 @@ from ...protocol.wire import Message
 from ...settings.values import format_duration
 from ...system import network
 from ...system.logs import ProcessLog
-from ...system.spawner import Worker
+from ...system.spawner import ChildProcess
 from ..checks import all_reduce, reachability
 from ..core import messages
 from ..core.messages import Probed
@@ -32,10 +32,10 @@ class Probing:
         self._pod = pod
         self._tasks: list[asyncio.Task[None]] = []
         self._ending: list[asyncio.Task[None]] = []
-        self._meeting: asyncio.Future[messages.Meet] | None = None
+        self._meeting: asyncio.Future[messages.RunAllReduce] | None = None
 
     def handle(self, message: Message) -> None:
-        if isinstance(message, messages.Listen | messages.PrepareMeeting | messages.StopProbing | Start):
+        if isinstance(message, messages.Listen | messages.PrepareAllReduce | messages.StopProbing | Start):
             for task in self._tasks:
                 task.cancel()
             self._ending = [task for task in (*self._ending, *self._tasks) if not task.done()]
@@ -44,10 +44,10 @@ class Probing:
             self._begin(message.id, self._listen(message))
         elif isinstance(message, messages.Dial):
             self._begin(message.id, self._dial(message))
-        elif isinstance(message, messages.PrepareMeeting):
+        elif isinstance(message, messages.PrepareAllReduce):
             self._meeting = asyncio.get_running_loop().create_future()
             self._begin(message.id, self._meet(message, self._meeting))
-        elif isinstance(message, messages.Meet) and self._meeting and not self._meeting.done():
+        elif isinstance(message, messages.RunAllReduce) and self._meeting and not self._meeting.done():
             self._meeting.set_result(message)
         elif isinstance(message, messages.StopProbing) and message.id is not None:
             self._begin(message.id, self._confirm_stop(message.id))
@@ -71,8 +71,8 @@ class Probing:
         self._pod.send(Probed(id))
 
     async def _listen(self, request: messages.Listen) -> None:
-        with network.listen(loopback_only=request.seat.address == LOOPBACK) as listener:
-            server = await reachability.greet(listener, request.seat.index)
+        with network.listen(loopback_only=request.assignment.address == LOOPBACK) as listener:
+            server = await reachability.greet(listener, request.assignment.index)
             with contextlib.closing(server):
                 self._pod.send(Probed(request.id, port=listener.getsockname()[1]))
                 await asyncio.Event().wait()
@@ -80,9 +80,9 @@ class Probing:
     async def _dial(self, request: messages.Dial) -> None:
         self._pod.send(Probed(request.id, unreachable=await reachability.unreachable(request)))
 
-    async def _meet(self, request: messages.PrepareMeeting, meeting: asyncio.Future[messages.Meet]) -> None:
+    async def _meet(self, request: messages.PrepareAllReduce, meeting: asyncio.Future[messages.RunAllReduce]) -> None:
         await self._earlier_probes_gone()
-        as_a_round = Start(0, request.seat, request.rank, 2, 2, Rendezvous())
+        as_a_round = Start(0, request.assignment, request.rank, 2, 2, Rendezvous())
         environment = defaults.interfaces(as_a_round, os.environ, "GLOO_SOCKET_IFNAME")
         output = ProcessLog(f"check {messages.ALL_REDUCE}", quiet=True)
         process = await self._pod.spawner.start(all_reduce.__name__, "all-reduce", output, environment, lasting=True)
@@ -90,7 +90,7 @@ class Probing:
             if await self._ask(process, request) and await self._ask(process, await meeting):
                 await asyncio.Event().wait()  # The partner may not have finished.
 
-    async def _ask(self, process: Worker, request: messages.PrepareMeeting | messages.Meet) -> bool:
+    async def _ask(self, process: ChildProcess, request: messages.PrepareAllReduce | messages.RunAllReduce) -> bool:
         limit = self._pod.settings.check_timeout
         process.link.send(request)
         try:

@@ -56,7 +56,7 @@ class Checking(Service):
             ranks=ready.slots,
             pods=pod.settings.job.max_pods,
             launcher=launcher,
-            tolerant=launcher == "single" or pod.identity.folded,
+            tolerant=launcher == "single" or pod.identity.is_local,
             patience=min(Context.patience, pod.settings.check_timeout / 2),
             blob_prefix=pod.invocation.option("--raw-output-data-prefix") or "",
         )
@@ -85,7 +85,7 @@ class Checking(Service):
     def from_coordinator(self, message: Message) -> None:
         self._probing.handle(message)
         if isinstance(message, Stop):
-            self._round, self._finished = None, message.manner == "finished"
+            self._round, self._finished = None, message.stop_reason == "finished"
         elif isinstance(message, messages.CheckAgain):
             if self._again:
                 self._again.cancel()
@@ -140,7 +140,7 @@ class Checking(Service):
 
     def _backend(self) -> messages.Backend | None:
         launcher = self.pod.settings.job.launcher
-        if launcher == "single" or self.pod.identity.folded:
+        if launcher == "single" or self.pod.identity.is_local:
             return None
         needed = ("matmul", "horovod") if launcher == "horovod" else ("matmul",)
         return "nccl" if all(self._context.first_seen.get(name, {}).get("nccl") for name in needed) else "gloo"
@@ -200,7 +200,7 @@ class Checking(Service):
         """Logs what is new, and tells the coordinator of failures. A pod that has failed stays failed."""
         assert self._report
         findings = [self._weighed(finding) for finding in findings]
-        self.pod.witness.checked(findings)
+        self.pod.listener.checked(findings)
         for finding in findings:
             if finding.status in ("warn", "fail") and (finding.check, finding.reason) not in self._logged:
                 self._logged.add((finding.check, finding.reason))

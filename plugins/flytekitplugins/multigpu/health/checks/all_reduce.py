@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from ...protocol.roster import LOOPBACK
 from ...system import child, network
-from ..core.messages import Meet, PrepareMeeting, Probed
+from ..core.messages import PrepareAllReduce, Probed, RunAllReduce
 from .base import describe
 
 _ELEMENTS = {"gloo": 2**14, "nccl": 2**24}
@@ -19,7 +19,7 @@ _NO_LIMIT = timedelta(days=1)
 
 
 def main(channel: child.Channel) -> None:
-    request = channel.receive(PrepareMeeting)
+    request = channel.receive(PrepareAllReduce)
     try:
         import torch.distributed as dist
 
@@ -39,7 +39,7 @@ def main(channel: child.Channel) -> None:
         signal.pause()
 
 
-def _meet(channel: child.Channel, request: PrepareMeeting) -> None:
+def _meet(channel: child.Channel, request: PrepareAllReduce) -> None:
     import torch
     import torch.distributed as dist
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -47,9 +47,9 @@ def _meet(channel: child.Channel, request: PrepareMeeting) -> None:
     torch.set_num_threads(1)
     listener: socket.socket | None = None
     if request.rank == 0:
-        listener = network.listen(loopback_only=request.seat.address == LOOPBACK)
+        listener = network.listen(loopback_only=request.assignment.address == LOOPBACK)
     channel.send(Probed(0, port=listener.getsockname()[1] if listener else 0))
-    host = channel.receive(Meet).host
+    host = channel.receive(RunAllReduce).host
     store = TCPStore(
         host.address,
         host.port,

@@ -16,7 +16,7 @@ from ...settings.values import format_duration
 from . import failures, messages, pairing
 from .failures import Fault
 from .messages import Checked, Finding
-from .peer_checks import Survey
+from .peer_checks import PeerChecks
 
 # How long a job that cannot start still waits for the other pods' findings, to learn whether all of them fail.
 ROLL_CALL = 30.0
@@ -38,7 +38,7 @@ class _Record:
 
     report: Checked
     fault: Fault | None = None
-    surveyed: bool = False
+    peer_checked: bool = False
     asked: int = 0
     answer_by: float = math.inf
 
@@ -47,7 +47,7 @@ class _Record:
         return self.report.answers < self.asked
 
 
-class Vetting:
+class HealthGate:
     """Lives as long as the job. It leaves a pod out by setting `Member.unfit`."""
 
     def __init__(self, settings: Settings, roster: Roster) -> None:
@@ -59,16 +59,16 @@ class Vetting:
         self._roster = roster
         self._records: dict[str, _Record] = {}
         self._ids = itertools.count(1)
-        self._survey: Survey | None = None
-        self._surveyed: list[Member] = []
+        self._peer_checks: PeerChecks | None = None
+        self._peer_checked: list[Member] = []
         self._abandoned = 0
         self._thorough = True
-        self._roll_call_ends = math.inf
+        self._findings_deadline = math.inf
 
     def handle(self, now: float, index: int, message: Message) -> list[Action]:
         """Sees every message from every pod."""
-        if isinstance(message, messages.Probed) and self._survey:
-            self._survey.hear(index, message)
+        if isinstance(message, messages.Probed) and self._peer_checks:
+            self._peer_checks.hear(index, message)
         if not isinstance(message, Checked) or index not in self._roster.indexes:
             return []
         member = self._roster.members[index]
@@ -99,28 +99,30 @@ class Vetting:
         for member in members:
             if member.usable and (record := self._record(member)):
                 record.asked, record.answer_by = next(self._ids), now + self._settings.limits.startup
-                record.surveyed = record.surveyed and not self._thorough
+                record.peer_checked = record.peer_checked and not self._thorough
                 actions.append(Send(member.index, messages.CheckAgain(record.asked, self._thorough)))
         return actions
 
     def advance(self, now: float, chosen: list[Member] | None) -> list[Action]:
         """Called between rounds, on every tick and change. `chosen` are the pods that would start now, if any."""
         actions = self._give_up_on_late_checks(now)
-        if self._survey and not all(self._roster.members.get(m.index) is m and m.usable for m in self._surveyed):
+        if self._peer_checks and not all(
+            self._roster.members.get(m.index) is m and m.usable for m in self._peer_checked
+        ):
             self._abandoned += 1  # Its peers' failures to meet a pod that has gone prove nothing.
-            actions += self._end_survey()
-        if self._survey is None and chosen and all(member.usable for member in chosen):
-            actions += self._begin_survey(chosen)
-        if survey := self._survey:
-            actions += survey.advance(now)
-            if survey.done:
-                actions += self._conclude_survey(survey)
+            actions += self._end_peer_checks()
+        if self._peer_checks is None and chosen and all(member.usable for member in chosen):
+            actions += self._begin_peer_checks(chosen)
+        if peer_checks := self._peer_checks:
+            actions += peer_checks.advance(now)
+            if peer_checks.done:
+                actions += self._conclude_peer_checks(peer_checks)
         self._call_the_roll(now)
         return actions
 
     def has_cleared(self, chosen: list[Member]) -> bool:
         records = filter(None, map(self._record, chosen))
-        return self._survey is None and all(record.surveyed and not record.is_checking for record in records)
+        return self._peer_checks is None and all(record.peer_checked and not record.is_checking for record in records)
 
     def _record(self, member: Member) -> _Record | None:
         return self._records.get(member.hello.incarnation)
@@ -146,22 +148,22 @@ class Vetting:
                 actions += self._leave_out(member, (Finding("fail", reason, "read that pod's log.", "*"),))
         return actions
 
-    def _begin_survey(self, chosen: list[Member]) -> list[Action]:
+    def _begin_peer_checks(self, chosen: list[Member]) -> list[Action]:
         needed = list(filter(None, map(self._record, chosen)))
-        if all(record.surveyed for record in needed) or any(record.is_checking for record in needed):
+        if all(record.peer_checked for record in needed) or any(record.is_checking for record in needed):
             return []
         # Spares take part: they help to tell who is at fault, and can later step in without delay.
         records = {m.index: r for m in self._roster.usable() if (r := self._record(m)) and not r.is_checking}
         if len(records) < 2 or self._abandoned >= _MOST_SURVEYS_ABANDONED:
             for record in records.values():
-                record.surveyed = True
+                record.peer_checked = True
             gave_up = Log("The checks across pods are skipped, because pods keep leaving.", warning=True)
             return [gave_up] if len(records) >= 2 else []
         skipped = self._settings.skip_checks
         reduces = self._thorough and not messages.is_skipped(messages.ALL_REDUCE, skipped)
-        self._surveyed = [self._roster.members[index] for index in records]
-        self._survey = Survey(
-            self._roster.seats(self._surveyed),
+        self._peer_checked = [self._roster.members[index] for index in records]
+        self._peer_checks = PeerChecks(
+            self._roster.assignments(self._peer_checked),
             self._ids,
             dial=not messages.is_skipped(messages.REACHABILITY, skipped),
             backends={index: r.report.backend for index, r in records.items() if reduces and r.report.backend},
@@ -172,16 +174,16 @@ class Vetting:
         words = "Health check matmul: {} takes {:.1f} times as long as the median pod."
         return [Log(words.format(self._roster.members[i].label, factor), warning=True) for i, factor in slow.items()]
 
-    def _conclude_survey(self, survey: Survey) -> list[Action]:
+    def _conclude_peer_checks(self, peer_checks: PeerChecks) -> list[Action]:
         actions: list[Action] = []
-        for member in self._surveyed:
-            self._records[member.hello.incarnation].surveyed = True
-            if finding := survey.faults.get(member.index):
-                actions += self._leave_out(member, (finding,), proven=member.index not in survey.unproven)
-        return actions + self._end_survey()
+        for member in self._peer_checked:
+            self._records[member.hello.incarnation].peer_checked = True
+            if finding := peer_checks.faults.get(member.index):
+                actions += self._leave_out(member, (finding,), proven=member.index not in peer_checks.unproven)
+        return actions + self._end_peer_checks()
 
-    def _end_survey(self) -> list[Action]:
-        members, self._surveyed, self._survey = self._surveyed, [], None
+    def _end_peer_checks(self) -> list[Action]:
+        members, self._peer_checked, self._peer_checks = self._peer_checked, [], None
         return [
             Send(member.index, messages.StopProbing()) for member in members if member.index in self._roster.members
         ]
@@ -194,13 +196,13 @@ class Vetting:
         hosts = self._roster.hosts()
         self.busy = False
         if not (self._faults(hosts) and self._is_doomed()):
-            self._roll_call_ends = math.inf
+            self._findings_deadline = math.inf
             return
-        self._roll_call_ends = min(self._roll_call_ends, now + ROLL_CALL)
+        self._findings_deadline = min(self._findings_deadline, now + ROLL_CALL)
         fit = [member for member in hosts if member.unfit is None and not member.leaving]
         pending = [m for m in fit if m.ready is None or ((record := self._record(m)) and record.is_checking)]
         all_may_fail = len(pending) == len(fit) and len(hosts) < self._settings.job.pods
-        self.busy = bool(pending or all_may_fail) and now < self._roll_call_ends
+        self.busy = bool(pending or all_may_fail) and now < self._findings_deadline
         if not self.busy:
             absent = [index for index in self._roster.indexes if index not in self._roster.members]
             names = name_some(map(self._roster.name_of, sorted([*absent, *(member.index for member in pending)])))

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from ...protocol.failure import shorten
-from ...protocol.messages import Seat
+from ...protocol.messages import PodAssignment
 from ...protocol.wire import Message
 
 Status = Literal["skipped", "pass", "warn", "fail"]
@@ -60,7 +60,7 @@ class Listen(Message):
     """Asks for a fresh port, at which the pod greets whoever connects."""
 
     id: int
-    seat: Seat
+    assignment: PodAssignment
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,17 @@ class Dial(Message):
 
 
 @dataclass(frozen=True)
-class PrepareMeeting(Message):
+class PrepareAllReduce(Message):
     """Asks for a process that can all-reduce with one other. Rank 0 answers with its store's port."""
 
     id: int
-    seat: Seat
+    assignment: PodAssignment
     rank: int
     backend: Backend
 
 
 @dataclass(frozen=True)
-class Meet(Message):
+class RunAllReduce(Message):
     id: int
     host: Peer
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ...protocol.actions import Action, Log, Send
 from ...protocol.failure import name_some
-from ...protocol.messages import Seat
+from ...protocol.messages import PodAssignment
 from ...protocol.wire import Message
 from . import messages, pairing
 from .messages import Backend, Finding, Peer, Probed
@@ -35,12 +35,12 @@ class _Step:
 _Steps = Generator[_Step, Mapping[int, Probed], None]
 
 
-class Survey:
+class PeerChecks:
     """Sends requests in steps, each with a deadline, until it is `done`."""
 
     def __init__(
         self,
-        seats: tuple[Seat, ...],
+        assignments: tuple[PodAssignment, ...],
         ids: Iterator[int],
         *,
         dial: bool,
@@ -48,7 +48,7 @@ class Survey:
         limit: float,
     ) -> None:
         """Only the pods in `backends` all-reduce, and each may take `limit` for it."""
-        self._seats = {seat.index: seat for seat in seats}
+        self._assignments = {assignment.index: assignment for assignment in assignments}
         self._ids = ids
         self._backends = backends
         self._limit = limit
@@ -90,8 +90,10 @@ class Survey:
         yield _Step(id, dict.fromkeys(on_gpus, messages.StopProbing(id)), 0)
 
     def _check_links(self) -> _Steps:
-        pods, id = list(self._seats), next(self._ids)
-        listening = yield _Step(id, {index: messages.Listen(id, seat) for index, seat in self._seats.items()}, 0)
+        pods, id = list(self._assignments), next(self._ids)
+        listening = yield _Step(
+            id, {index: messages.Listen(id, assignment) for index, assignment in self._assignments.items()}, 0
+        )
         ports = {index: answer.port for index, answer in listening.items()}
         links = pairing.sample_links(pods)
         broken: dict[Pair, str] = {}
@@ -131,10 +133,10 @@ class Survey:
         self._blame(messages.ALL_REDUCE, "cannot all-reduce with", _FABRIC_REMEDY, errors, guilty, undecided)
         for both in sorted(errors.keys() - undecided):
             if guilty.isdisjoint(both):
-                names = " and ".join(self._seats[index].name for index in both)
+                names = " and ".join(self._assignments[index].name for index in both)
                 self._warn(f"pods {names} failed together, but each passed with another pod: {errors[both]}")
         for index, factor in rounds.slow.items():
-            self._warn(f"pod {self._seats[index].name} takes {factor:.1f} times as long as the median pod.")
+            self._warn(f"pod {self._assignments[index].name} takes {factor:.1f} times as long as the median pod.")
 
     def _meet(self, pairs: list[Pair], results: dict[int, Probed]) -> _Steps:
         partners = {one: other for both in pairs for one, other in (both, both[::-1])}
@@ -142,12 +144,16 @@ class Survey:
         requests: dict[int, Message] = {}
         for both in pairs:
             backend: Backend = "nccl" if all(self._backends[index] == "nccl" for index in both) else "gloo"
-            requests |= {i: messages.PrepareMeeting(id, self._seats[i], rank, backend) for rank, i in enumerate(both)}
+            requests |= {
+                i: messages.PrepareAllReduce(id, self._assignments[i], rank, backend) for rank, i in enumerate(both)
+            }
         prepared = yield _Step(id, requests, self._limit, partners)
         results |= {index: answer for index, answer in prepared.items() if answer.error}
         ready = [both for both in pairs if all(index in prepared and index not in results for index in both)]
         id = next(self._ids)
-        requests = {i: messages.Meet(id, self._peer(both[0], prepared[both[0]].port)) for both in ready for i in both}
+        requests = {
+            i: messages.RunAllReduce(id, self._peer(both[0], prepared[both[0]].port)) for both in ready for i in both
+        }
         results |= yield _Step(id, requests, self._limit, partners)
 
     def _blame(
@@ -159,15 +165,15 @@ class Survey:
             for index in pods:
                 reason = "it was not tried, since every pair of other pods failed"
                 if others := peers.get(index):
-                    names = name_some((self._seats[other].name for other in others), 3)
+                    names = name_some((self._assignments[other].name for other in others), 3)
                     reason = f"it {verb} {names} ({errors[pairing.pair(index, others[0])]})"
                 if index in unproven:
-                    why = "there are too few nodes" if len(self._seats) < 4 else "the other nodes do not help"
+                    why = "there are too few nodes" if len(self._assignments) < 4 else "the other nodes do not help"
                     reason += f". The fault may be at either end: {why} to tell which"
                 self.faults[index] = Finding("fail", reason, remedy, check)
 
     def _peer(self, index: int, port: int) -> Peer:
-        return Peer(index, self._seats[index].address, port)
+        return Peer(index, self._assignments[index].address, port)
 
     def _warn(self, text: str) -> None:
         self._actions.append(Log(f"Health check {messages.ALL_REDUCE}: {text}", warning=True))

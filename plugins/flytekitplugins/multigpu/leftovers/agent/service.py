@@ -98,7 +98,7 @@ class Leftovers(Service):
             mounts = places.parse_mounts(Path("/proc/self/mountinfo").read_text(errors="surrogateescape"))
         with contextlib.suppress(OSError):
             working.append(os.getcwd())
-        local = pod.identity.folded
+        local = pod.identity.is_local
         found = places.find(working, tempfile.gettempdir(), kept, mounts, os.environ, local=local)
         return History(found, pod.directory, local=local)
 

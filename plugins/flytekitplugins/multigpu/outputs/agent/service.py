@@ -16,7 +16,7 @@ from ...protocol.wire import Message
 from ...settings.values import format_duration
 from ...storage.outage import OUTAGE_TIMEOUT
 from ...system.logs import ProcessLog
-from ...system.spawner import Worker
+from ...system.spawner import ChildProcess
 from ..core.records import CollectorAnswer, CollectorAwaits, CollectorOrder, RankFolders
 from . import collector
 
@@ -30,7 +30,7 @@ class Collecting(Service):
         self._start: Start | None = None
         self._ranks: list[Rank] = []
         self._folders: dict[int, RankFolders] = {}
-        self._collector: Worker | None = None
+        self._collector: ChildProcess | None = None
         self._step: asyncio.Task[None] | None = None
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
@@ -58,7 +58,7 @@ class Collecting(Service):
         if self._collector:
             self._collector.link.close()
             self._collector.process.signal(signal.SIGKILL)
-            await self._collector.last_words()
+            await self._collector.output_tail()
         self._collector = self._step = None
 
     async def _collect(self, start: Start, request: CollectFiles) -> None:
@@ -72,7 +72,7 @@ class Collecting(Service):
         else:
             self.pod.send(FilesCollected(start.round, request.step))
 
-    async def _begin(self, start: Start, request: CollectFiles) -> Worker:
+    async def _begin(self, start: Start, request: CollectFiles) -> ChildProcess:
         pod, limits = self.pod, self.pod.settings.limits
         pod.step = "storing the task's files"
         self._collector = worker = await pod.spawner.start(
@@ -88,14 +88,14 @@ class Collecting(Service):
         await pod.tree.sweep()
         return worker
 
-    async def _ask(self, worker: Worker, request: Message) -> None:
+    async def _ask(self, worker: ChildProcess, request: Message) -> None:
         limits = self.pod.settings.limits
         timeout = OUTAGE_TIMEOUT + max(limits.startup, 2 * limits.shutdown)
         worker.link.send(request)
         try:
             while not isinstance(answer := await asyncio.wait_for(worker.link.receive(), timeout), CollectorAnswer):
                 if answer is None:
-                    raise Failed(self._failure("its process died").with_last_words(await worker.last_words()))
+                    raise Failed(self._failure("its process died").with_output_tail(await worker.output_tail()))
         except asyncio.TimeoutError:
             raise Failed(self._failure(f"no byte has moved for {format_duration(timeout)}")) from None
         if answer.error:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import get_args
 
 from ...protocol.actions import Action, Send
-from ...protocol.messages import CollectFiles, CollectionStep, ReturnedFiles, Seat
+from ...protocol.messages import CollectFiles, CollectionStep, PodAssignment, ReturnedFiles
 
 
 class Collection:
-    def __init__(self, round: int, files: ReturnedFiles, seats: Sequence[Seat]) -> None:
+    def __init__(self, round: int, files: ReturnedFiles, assignments: Sequence[PodAssignment]) -> None:
         self._round = round
         self._prefix = files.prefix
-        self.pods = [seat.index for seat in (seats if files.has_directory else seats[:1])]
+        self.pods = [assignment.index for assignment in (assignments if files.has_directory else assignments[:1])]
         self._steps: list[CollectionStep] = list(get_args(CollectionStep))
         self._step: CollectionStep | None = None
         self._busy: set[int] = set()

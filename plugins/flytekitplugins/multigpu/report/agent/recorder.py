@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from importlib import metadata
 
 from ...agent.context import Pod
-from ...agent.event_listener import Witness
+from ...agent.event_listener import EventListener
 from ...health.core.messages import STATUSES, Finding
 from ...protocol import wire
 from ...protocol.actions import Action
@@ -25,7 +25,7 @@ from ...storage.errors import Unavailable
 from ...storage.outage import Outage, pauses
 from ...system.logs import log
 from ..core import lines, model
-from ..core.messages import Diary
+from ..core.messages import PodStatus
 from ..core.model import Check, Event, Report
 from ..core.observer import Observer
 from ..core.publishing import Occasion, order_for
@@ -40,7 +40,7 @@ _MOST_CHECKS = 64
 _SOON, _SOON_PER_POD, _EVENTUALLY = 1.0, 0.03, 60.0
 
 
-class Recorder(Witness):
+class Recorder(EventListener):
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
         self._started, self._origin = time.time(), time.monotonic()
@@ -117,7 +117,7 @@ class Recorder(Witness):
             await asyncio.wait([self._final], timeout=0.1)
         if self._final and not self._final.done():
             log.warning("Not waiting any longer for the report to be stored.")
-        elif self._observer and self._published and not self._pod.identity.folded:
+        elif self._observer and self._published and not self._pod.identity.is_local:
             log.info(f"The report: {blobs.join(self._pod.invocation.output_prefix, model.FILE_NAME)}")
 
     async def _publish_interim(self, observer: Observer) -> None:
@@ -159,7 +159,7 @@ class Recorder(Witness):
 
     def _own_view(self) -> Observer:
         observer = self._new_observer(None)
-        observer.heard(self._now(), self._pod.identity.index, self._diary())
+        observer.heard(self._now(), self._pod.identity.index, self._status())
         return observer
 
     def _new_observer(self, roster: Roster | None) -> Observer:
@@ -192,12 +192,12 @@ class Recorder(Witness):
 
     def _tell(self) -> None:
         self._told_on = self._pod.to_coordinator
-        self._pod.send(self._diary())
+        self._pod.send(self._status())
 
-    def _diary(self) -> Diary:
+    def _status(self) -> PodStatus:
         now = self._now()
         ages = {name: round(now - began, 3) for name, began in self._phases.items()}
-        return Diary(ages, tuple(self._checks.values()), self._gpus)
+        return PodStatus(ages, tuple(self._checks.values()), self._gpus)
 
     def _now(self) -> float:
         return round(time.monotonic() - self._origin, 3)

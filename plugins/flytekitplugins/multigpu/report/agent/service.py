@@ -21,7 +21,7 @@ _BEATS_PER_PACE = 20
 class Reporting(Service):
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod)
-        pod.witness = self._recorder = Recorder(pod)
+        pod.listener = self._recorder = Recorder(pod)
         self._round = -1
         self._ranks: dict[int, Rank] = {}
         self._tallies: dict[int, Tally] = {}
@@ -64,4 +64,4 @@ class Reporting(Service):
     async def round_ended(self, deadline: float) -> None:
         ranks, self._ranks, self._tallies = self._ranks, {}, {}
         if self._failed_rank in ranks and (worker := ranks[self._failed_rank].worker):
-            self.pod.send(LastOutput(self._round, await worker.last_words()))
+            self.pod.send(LastOutput(self._round, await worker.output_tail()))

@@ -73,8 +73,8 @@ def timeline(report: Report) -> Html:
     rows = [row(*entry) for entry in sorted(enumerate(report.pods), key=interest)[:MOST_ROWS]]
     axis = tag("div.row", tag("div"), tag("div.axis", *(tag("span", duration(span * n / 4)) for n in range(5))))
     parts = [*rows[:_OPEN_ROWS], axis, _key(_TIMELINE_KEY)]
-    if folded := rows[_OPEN_ROWS:]:
-        parts.append(tag("details", tag("summary", count(len(folded), "more pod")), *folded, axis))
+    if is_local := rows[_OPEN_ROWS:]:
+        parts.append(tag("details", tag("summary", count(len(is_local), "more pod")), *is_local, axis))
     if hidden := len(report.pods) - len(rows):
         parts.append(tag("p.note", f"The JSON report has {count(hidden, 'further pod')}."))
     return join(parts)
@@ -85,11 +85,13 @@ def grid(report: Report, round: Round, cause: Cause | None) -> Html:
     states |= dict.fromkeys(cause.waiters if cause else (), "waiter")
     states |= {straggler.rank: "slow" for straggler in round.stragglers}
     states |= dict.fromkeys(cause.culprits if cause else (), "culprit")
-    seats, labelled = report.seats(round), round.world_size <= _LABELLED_RANKS
+    assignments, labelled = report.assignments(round), round.world_size <= _LABELLED_RANKS
     if round.world_size > _MOST_CELLS:
-        seats.sort(key=lambda seat: not any(states.get(rank) in ("culprit", "slow") for rank in seat[1]))
+        assignments.sort(
+            key=lambda assignment: not any(states.get(rank) in ("culprit", "slow") for rank in assignment[1])
+        )
     boxes, cells = [], 0
-    for pod, ranks in seats:
+    for pod, ranks in assignments:
         if cells >= _MOST_CELLS:
             break
         cells += len(ranks)

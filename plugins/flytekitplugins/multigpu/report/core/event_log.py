@@ -12,7 +12,7 @@ from .model import MAX_TEXT_CHARACTERS, Event
 MOST_OF_A_KIND = 200
 
 
-class Chronicle:
+class EventLog:
     """Keeps the newest of each kind, so that a thousand pods or checkpoints cannot crowd out one fault."""
 
     def __init__(self, on_event: Callable[[Event], None]) -> None:

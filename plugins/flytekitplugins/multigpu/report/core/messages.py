@@ -9,7 +9,7 @@ from .model import Check
 
 
 @dataclass(frozen=True)
-class Diary(Message):
+class PodStatus(Message):
     """All that a pod has to say of its start-up and its health."""
 
     phase_ages: dict[str, float]

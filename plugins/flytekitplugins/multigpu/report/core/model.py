@@ -205,12 +205,12 @@ class Report(wire.Message):
     events: tuple[Event, ...] = ()
     events_dropped: int = 0
 
-    def seats(self, round: Round) -> list[tuple[PodRun, range]]:
-        seats, first = [], 0
+    def assignments(self, round: Round) -> list[tuple[PodRun, range]]:
+        assignments, first = [], 0
         for pod in (self.pods[position] for position in round.pods):
-            seats.append((pod, range(first, first + pod.slots)))
+            assignments.append((pod, range(first, first + pod.slots)))
             first += pod.slots
-        return seats
+        return assignments
 
 
 def dump(value: object) -> str:

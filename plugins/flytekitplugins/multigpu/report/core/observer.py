@@ -12,8 +12,8 @@ from ...protocol.roster import Roster
 from ...protocol.wire import Message
 from ...settings.job import MAX_PODS
 from . import accounts
-from .event_log import Chronicle
-from .messages import Diary
+from .event_log import EventLog
+from .messages import PodStatus
 from .model import Cause, Check, Event, Phase, PodRun, Report, Round
 from .round_observer import RoundObserver
 
@@ -28,7 +28,7 @@ class Observer:
     def __init__(self, blank: Report, on_event: Callable[[Event], None], roster: Roster | None = None) -> None:
         self._blank = blank
         self._roster = roster
-        self._chronicle = Chronicle(on_event)
+        self._event_log = EventLog(on_event)
         self._pods: list[PodRun] = []
         self._positions: dict[int, int] = {}
         self._incarnations: dict[int, str] = {}
@@ -38,7 +38,7 @@ class Observer:
         self._concluded = False
 
     def report(self, now: float) -> Report:
-        events, dropped = self._chronicle.events, self._chronicle.dropped
+        events, dropped = self._event_log.events, self._event_log.dropped
         report = replace(self._blank, seconds=now, pods=tuple(self._pods), rounds=tuple(self._rounds))
         return accounts.with_totals(replace(report, events=events, events_dropped=dropped))
 
@@ -47,7 +47,7 @@ class Observer:
         if not self._concluded:
             self._concluded = True
             self._note_unfit(now)
-            self._chronicle.add(accounts.verdict_event(now, cause))
+            self._event_log.add(accounts.verdict_event(now, cause))
         return accounts.concluded(self.report(now), cause)
 
     def heard(self, now: float, index: int, message: Message) -> None:
@@ -55,21 +55,21 @@ class Observer:
             self._on_hello(now, message)
         elif index in self._positions:
             pod = self._pods[self._positions[index]]
-            if isinstance(message, Diary):
-                self._on_diary(now, pod, message)
+            if isinstance(message, PodStatus):
+                self._on_status(now, pod, message)
             elif isinstance(message, m.Ready):
                 pod.slots = message.slots
-                self._chronicle.add(Event(now, "pod_ready", f"pod {pod.name} is ready.", pod.name))
+                self._event_log.add(Event(now, "pod_ready", f"pod {pod.name} is ready.", pod.name))
             elif isinstance(message, m.Leaving) and not self._concluded:
                 pod.fate = "preempted"
-                self._chronicle.add(Event(now, "pod_preempted", f"pod {pod.name} got SIGTERM.", pod.name))
+                self._event_log.add(Event(now, "pod_preempted", f"pod {pod.name} got SIGTERM.", pod.name))
             if self._round:
                 self._round.heard(now, index, message)
 
     def decided(self, now: float, action: actions.Action) -> None:
         match action:
-            case actions.Send(_, m.Open(number, _, seats)):
-                self._open_round(now, number, seats)
+            case actions.Send(_, m.Open(number, _, assignments)):
+                self._open_round(now, number, assignments)
             case actions.Send(index, m.Dismiss()):
                 self._pods[self._positions[index]].left = now
             case actions.PodGone(index, how, silence):
@@ -77,7 +77,7 @@ class Observer:
             case actions.Log(text, True):
                 self._note_unfit(now)
                 if not text.startswith(("Restarting", "Leaving out")):  # Each has an event of its own.
-                    self._chronicle.add(Event(now, "warning", " ".join(text.splitlines()[:2])))
+                    self._event_log.add(Event(now, "warning", " ".join(text.splitlines()[:2])))
             case _ if self._round:
                 self._round.decided(now, action)
 
@@ -94,7 +94,7 @@ class Observer:
             self._positions[hello.index] = len(self._pods)
             self._pods.append(PodRun(hello.index, hello.name[:253], hello.node[:253], now))
         where = f" on node {hello.node}" if hello.node else ""
-        self._chronicle.add(Event(now, "pod_joined", f"pod {hello.name} joined{where}.", hello.name))
+        self._event_log.add(Event(now, "pod_joined", f"pod {hello.name} joined{where}.", hello.name))
 
     def _on_gone(self, now: float, index: int, how: str, silence: float) -> None:
         member = self._roster.members.get(index) if self._roster else None
@@ -108,32 +108,32 @@ class Observer:
         pod.left = now
         if pod.fate == "stayed" and not self._concluded:
             pod.fate = "lost"
-            self._chronicle.add(Event(now, "pod_lost", f"pod {pod.name} was lost: {how}.", pod.name))
+            self._event_log.add(Event(now, "pod_lost", f"pod {pod.name} was lost: {how}.", pod.name))
 
-    def _on_diary(self, now: float, pod: PodRun, diary: Diary) -> None:
-        pod.phases = tuple(Phase(name, round(now - age, 3)) for name, age in diary.phase_ages.items())
+    def _on_status(self, now: float, pod: PodRun, status: PodStatus) -> None:
+        pod.phases = tuple(Phase(name, round(now - age, 3)) for name, age in status.phase_ages.items())
         pod.joined = min([pod.joined, *(phase.began for phase in pod.phases)])
         known = {check.name for check in pod.checks if check.status == "fail"}
-        for check in diary.checks:
+        for check in status.checks:
             if check.status == "fail" and check.name not in known:
                 text = f"pod {pod.name} failed the health check {check.name}: {check.reason}"
-                self._chronicle.add(Event(now, "check_failed", text, pod.name, code=check.name))
-        checks = diary.checks
+                self._event_log.add(Event(now, "check_failed", text, pod.name, code=check.name))
+        checks = status.checks
         if len(self._shared_checks) > _PODS_WITH_REASONS and checks not in self._shared_checks:
             checks = tuple(replace(check, reason="") for check in checks)
-        pod.checks, pod.gpus = self._shared_checks.setdefault(checks, checks), diary.gpus
+        pod.checks, pod.gpus = self._shared_checks.setdefault(checks, checks), status.gpus
 
     def _note_unfit(self, now: float) -> None:
         for index, member in self._roster.members.items() if self._roster else ():
             if member.unfit and (pod := self._pods[self._positions[index]]).fate == "stayed":
                 pod.fate = "left_out"
-                self._chronicle.add(Event(now, "pod_left_out", member.unfit.summary, pod.name, code=member.unfit.code))
+                self._event_log.add(Event(now, "pod_left_out", member.unfit.summary, pod.name, code=member.unfit.code))
 
-    def _open_round(self, now: float, number: int, seats: tuple[m.Seat, ...]) -> None:
-        positions = tuple(self._positions[seat.index] for seat in seats)
+    def _open_round(self, now: float, number: int, assignments: tuple[m.PodAssignment, ...]) -> None:
+        positions = tuple(self._positions[assignment.index] for assignment in assignments)
         gpus = sum(len(self._pods[position].gpus) for position in positions)
-        self._rounds.append(Round(number, now, sum(seat.slots for seat in seats), gpus, positions))
-        self._round = RoundObserver(self._rounds[-1], seats, self._chronicle, self._blank.report_only)
+        self._rounds.append(Round(number, now, sum(assignment.slots for assignment in assignments), gpus, positions))
+        self._round = RoundObserver(self._rounds[-1], assignments, self._event_log, self._blank.report_only)
         for old in self._rounds[-_ROUNDS_IN_FULL - 1 : -_ROUNDS_IN_FULL]:
             old.pods, old.finished, old.would_have_killed = (), (), None
             if cause := old.cause:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ...hangs.core.reports import Testimony
+from ...hangs.core.reports import RankStatesReply
 from ...protocol import actions
 from ...protocol import messages as m
 from ...protocol.failure import Failure, shorten
 from ...protocol.wire import Message
-from .event_log import Chronicle
+from .event_log import EventLog
 from .messages import LastOutput, Pace, RanksRunning
 from .model import Cause, Event, EventKind, Round, Stack, Straggler
 from .stragglers import StragglerWatch
@@ -21,15 +21,17 @@ _MOST_STRAGGLERS = 16
 
 
 class RoundObserver:
-    def __init__(self, round: Round, seats: tuple[m.Seat, ...], chronicle: Chronicle, report_only: bool) -> None:
+    def __init__(
+        self, round: Round, assignments: tuple[m.PodAssignment, ...], event_log: EventLog, report_only: bool
+    ) -> None:
         self._round = round
-        self._seats = {seat.index: seat for seat in seats}
-        self._chronicle = chronicle
+        self._assignments = {assignment.index: assignment for assignment in assignments}
+        self._event_log = event_log
         self._report_only = report_only
-        self._not_running = set(self._seats)
+        self._not_running = set(self._assignments)
         self._finished: set[int] = set()
         self._first_sign = math.inf
-        self._inquiry = 0
+        self._request = 0
         self._stacks: dict[tuple[str, str], list[int]] = {}
         self._stall: Cause | None = None
         self._last_output = ""
@@ -38,7 +40,7 @@ class RoundObserver:
 
     def heard(self, now: float, index: int, message: Message) -> None:
         round = self._round
-        if index not in self._seats or getattr(message, "round", round.number) != round.number:
+        if index not in self._assignments or getattr(message, "round", round.number) != round.number:
             return
         match message:
             case m.RankFinished(_, rank) if round.ended is None:
@@ -59,22 +61,22 @@ class RoundObserver:
                 if not self._not_running:
                     round.running = now
                     self._say(now, "round_running", f"Every rank of round {round.number} is running.")
-            case Testimony(_, number, _, stacks) if number >= self._inquiry:
-                if number > self._inquiry:
-                    self._inquiry, self._stacks = number, {}
+            case RankStatesReply(_, number, _, stacks) if number >= self._request:
+                if number > self._request:
+                    self._request, self._stacks = number, {}
                 for stack in stacks:
                     self._stacks.setdefault((stack.text, stack.child), []).extend(stack.ranks)
             case LastOutput(_, text) if round.cause:
                 self._last_output = round.cause.last_output = text
             case Pace() if round.ended is None:
-                self._on_pace(now, self._seats[index], message)
+                self._on_pace(now, self._assignments[index], message)
 
     def decided(self, now: float, action: actions.Action) -> None:
         round = self._round
         match action:
             case actions.Send(_, m.Start(position=0)):
                 self._say(now, "round_started", f"Round {round.number} started, with a world of {round.world_size}.")
-            case actions.Send(_, m.Stop(manner="finished")) if round.ended is None:
+            case actions.Send(_, m.Stop(stop_reason="finished")) if round.ended is None:
                 round.ended = now
             case actions.Stalled(failure, culprits, waiters, lasted):
                 stacks = self._grouped_stacks(set(culprits))
@@ -88,7 +90,7 @@ class RoundObserver:
                 self._on_diagnosis(now, failure)
 
     def fell_silent(self, since: float, index: int) -> None:
-        if index in self._seats and not self._finished.issuperset(self._seats[index].ranks):
+        if index in self._assignments and not self._finished.issuperset(self._assignments[index].ranks):
             self._first_sign = min(self._first_sign, since)
 
     def _on_diagnosis(self, now: float, failure: Failure) -> None:
@@ -98,7 +100,7 @@ class RoundObserver:
         elif failure.code == "TaskTimeout":
             cause = replace(cause, culprits=(), stacks=self._grouped_stacks(set()))
         elif failure.rank is None:
-            cause.culprits = next((tuple(s.ranks) for s in self._seats.values() if s.name == failure.pod), ())
+            cause.culprits = next((tuple(s.ranks) for s in self._assignments.values() if s.name == failure.pod), ())
         if record.cause and record.cause.rank == cause.rank:
             cause.last_output = self._last_output
         if record.cause is None or record.cause.summary != cause.summary:
@@ -114,26 +116,26 @@ class RoundObserver:
         stacks.sort(key=lambda stack: (culprits.isdisjoint(stack.ranks), bool(stack.child), len(stack.ranks)))
         return tuple(replace(s, text=shorten(s.text, _MOST_STACK_CHARACTERS)) for s in stacks[:_MOST_STACKS])
 
-    def _on_pace(self, now: float, seat: m.Seat, pace: Pace) -> None:
-        for rank, looks, waits in zip(seat.ranks, pace.looks, pace.waits, strict=False):
+    def _on_pace(self, now: float, assignment: m.PodAssignment, pace: Pace) -> None:
+        for rank, looks, waits in zip(assignment.ranks, pace.looks, pace.waits, strict=False):
             self._stragglers.add(rank, looks, waits)
         self._paces += 1
-        if self._paces % len(self._seats):
+        if self._paces % len(self._assignments):
             return
         for lag in self._stragglers.judge()[: _MOST_STRAGGLERS - len(self._round.stragglers)]:
-            pod = next(each.name for each in self._seats.values() if lag.rank in each.ranks)
+            pod = next(each.name for each in self._assignments.values() if lag.rank in each.ranks)
             self._round.stragglers += (Straggler(lag.rank, pod, round(lag.slowdown, 2), round(lag.peers_wait, 3)),)
             text = (
                 f"rank {lag.rank} on pod {pod} is a straggler: it takes about {lag.slowdown:.1f} times as long between "
                 f"collectives as its peers, which lose {lag.peers_wait:.0%} of their time to it. It is not stopped."
             )
-            self._chronicle.add(Event(now, "straggler", text, pod, self._round.number, lag.rank))
+            self._event_log.add(Event(now, "straggler", text, pod, self._round.number, lag.rank))
 
     def _say(
         self, now: float, kind: EventKind, text: str, *, step: int | None = None, failure: Failure | None = None
     ) -> None:
         event = Event(now, kind, text, round=self._round.number, step=step)
-        self._chronicle.add(replace(event, pod=failure.pod, rank=failure.rank, code=failure.code) if failure else event)
+        self._event_log.add(replace(event, pod=failure.pod, rank=failure.rank, code=failure.code) if failure else event)
 
 
 def _checkpoint(step: int | None) -> str:
