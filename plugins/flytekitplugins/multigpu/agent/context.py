@@ -12,6 +12,7 @@ from typing import Any
 
 from ..adapters.flyte1.invocation import Invocation
 from ..adapters.kubeflow.exit_timing import ExitTiming
+from ..protocol.steps import Step
 from ..protocol.wire import Message
 from ..settings.platform import Settings
 from ..system.processes import ProcessTree
@@ -45,7 +46,7 @@ class Pod:
     """When all work must have ended, once the pod has got SIGTERM. On the clock of `time.monotonic`."""
     unfinished_work: list[str] = field(default_factory=list)
     _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
-    _step: str = "starting"
+    _step: str = Step.STARTING
 
     @property
     def step(self) -> str:

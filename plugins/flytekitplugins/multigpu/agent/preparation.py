@@ -16,6 +16,7 @@ from ..bundle import BundleError, Installed
 from ..early_variables.agent.scan import scan
 from ..protocol.failure import Failed, Failure, setup_error
 from ..protocol.messages import MPI_LAUNCHER_INDEX, Ready
+from ..protocol.steps import Step
 from ..storage.errors import StoreError
 from ..storage.outage import Outage, ride_out_async
 from ..system.logs import STDERR, STDOUT, ProcessLog, log
@@ -42,7 +43,7 @@ async def prepare(pod: Pod, launcher: RankLauncher) -> Ready:
     warming = pod.background(pod.spawner.warm_up(modules))
     if hosts_ranks and not packages:
         installed = await _install_bundle(pod)
-    pod.step = "importing libraries"
+    pod.step = Step.IMPORTING
     if hosts_ranks and await _take_early_variables(pod):
         warming.cancel()
         await asyncio.wait([warming])
@@ -93,7 +94,7 @@ async def _install_bundle(pod: Pod) -> Installed | None:
     fast_execute = pod.invocation.fast_execute
     if fast_execute is None:
         return None
-    pod.step = "fetching the code"
+    pod.step = Step.FETCHING_CODE
     uri, destination, limit = fast_execute.uri, fast_execute.dest_dir or "", pod.settings.limits.startup
     try:
         answer = await ride_out_async(
@@ -110,7 +111,7 @@ async def _install_bundle(pod: Pod) -> Installed | None:
 
 
 async def _install_packages(pod: Pod, packages: list[str]) -> None:
-    pod.step = "installing runtime packages"
+    pod.step = Step.INSTALLING_PACKAGES
     output = ProcessLog("pip")
     fds = [output.pipe(STDOUT), output.pipe(STDERR)]
     pip = pod.tree.spawn(
@@ -126,7 +127,7 @@ async def _install_packages(pod: Pod, packages: list[str]) -> None:
 async def _count_slots(pod: Pod) -> int:
     if pod.settings.job.ranks_per_pod != "auto":
         return pod.settings.job.ranks_per_pod
-    pod.step = "counting GPUs"
+    pod.step = Step.COUNTING_GPUS
     counter = await pod.spawner.start(gpu_count.__name__, "gpu-count", ProcessLog("multigpu"), lasting=True)
     answer = await counter.link.receive()
     counter.link.close()

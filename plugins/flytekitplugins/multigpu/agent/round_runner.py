@@ -11,6 +11,7 @@ from typing import Any
 
 from ..protocol import messages as m
 from ..protocol.failure import Failed, Failure, setup_error
+from ..protocol.steps import Step
 from ..protocol.wire import Message
 from ..system import disk, memory
 from ..system.logs import log
@@ -42,7 +43,7 @@ class RoundRunner:
             ready = await prepare(self._pod, self._launcher)
             for service in self._services:
                 await service.pod_prepared(ready)
-            self._readiness, self._pod.step = ready, "ready"
+            self._readiness, self._pod.step = ready, Step.READY
         except Failed as error:
             self._readiness, self._pod.step = m.Unfit(error.failure), error.failure.summary
         self._pod.send(self._readiness)
@@ -107,7 +108,7 @@ class RoundRunner:
         self._pod.send(m.Opened(request.round, await self._launcher.open(self._pod, request)))
 
     async def _start(self, start: m.Start) -> None:
-        self._pod.step = "running its ranks"
+        self._pod.step = Step.RUNNING
         disk.make_room(self._pod.directory)
         self._full_disk = ""
         self._pod.send(m.DiskFull(""))
@@ -143,4 +144,4 @@ class RoundRunner:
         if group:
             await asyncio.gather(group.flush_output(), *(service.round_ended(deadline) for service in self._services))
             await asyncio.to_thread(shutil.rmtree, group.ranks[0].directory.parent, ignore_errors=True)
-            self._pod.step = "ready"
+            self._pod.step = Step.READY

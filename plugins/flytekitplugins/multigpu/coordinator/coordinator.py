@@ -167,7 +167,7 @@ class Coordinator:
         if member.index not in self.roster.indexes or (fatal and not self._has_begun):
             self._conclude(now, failure)
         elif self._settings.job.pods > 1:
-            self._actions.append(Log(f"Leaving out {member.label}: {failure.summary}", warning=True))
+            self._actions.append(Log(f"Leaving out {member.label}: {failure.summary}", warning=True, reported=True))
 
     def _on_leaving(self, now: float, member: Member) -> None:
         member.leaving = True
@@ -295,7 +295,9 @@ class Coordinator:
             self._conclude(now, final)
             return
         count = f"{self._budget.used} of {self._settings.max_restarts}" if failure.charged else "at no charge"
-        self._actions.append(Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True))
+        self._actions.append(
+            Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True, reported=True)
+        )
         self._forming = Forming(self._settings, self.roster, now, after=failure)
         self._next_notice = now + _FIRST_WAITING_NOTICE
         self._actions += self._health_gate.round_failed(now, failure, survivors)

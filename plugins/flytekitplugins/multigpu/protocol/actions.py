@@ -24,6 +24,8 @@ class Disconnect:
 class Log:
     text: str
     warning: bool = False
+    reported: bool = False
+    """Whether the report has an event of its own for it."""
 
 
 @dataclass(frozen=True)

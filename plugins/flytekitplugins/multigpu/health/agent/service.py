@@ -13,6 +13,7 @@ from ...agent.context import Pod
 from ...agent.ranks import Rank
 from ...agent.service import Service
 from ...protocol.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start, Stop
+from ...protocol.steps import Step
 from ...protocol.wire import Message
 from ...storage.errors import StoreError
 from ...system.logs import ProcessLog, log
@@ -49,7 +50,7 @@ class Checking(Service):
         pod, launcher = self.pod, self.pod.settings.job.launcher
         if pod.identity.index == MPI_LAUNCHER_INDEX:
             return
-        pod.step, began = "running its health checks", time.monotonic()
+        pod.step, began = Step.CHECKING, time.monotonic()
         for complaint in catalogue.unknown_skips(pod.settings.skip_checks, self._custom):
             log.warning(f"skip_checks: {complaint}")
         self._context = Context(

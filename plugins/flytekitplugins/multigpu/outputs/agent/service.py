@@ -12,6 +12,7 @@ from ...agent.service import Service
 from ...protocol.failure import Failed, Failure
 from ...protocol.messages import AllReturned, CollectFiles, FilesCollected, RankReturned, RoundFailed, Start
 from ...protocol.rank_messages import OTHERS_AT_WORK
+from ...protocol.steps import Step
 from ...protocol.wire import Message
 from ...settings.values import format_duration
 from ...storage.outage import OUTAGE_TIMEOUT
@@ -74,7 +75,7 @@ class Collecting(Service):
 
     async def _begin(self, start: Start, request: CollectFiles) -> ChildProcess:
         pod, limits = self.pod, self.pod.settings.limits
-        pod.step = "storing the task's files"
+        pod.step = Step.STORING_FILES
         self._collector = worker = await pod.spawner.start(
             collector.__name__, "outputs", ProcessLog("multigpu"), lasting=True
         )
