@@ -13,6 +13,7 @@ from ..bundle import BundleError
 from ..bundle.cache import Cache
 from ..bundle.entry import DamagedEntry
 from ..bundle.settings import CACHE_DIR, CACHE_MAX_SIZE, Settings, format_size, parse_size
+from ..system.wording import aligned
 
 
 @click.group("cache")
@@ -38,8 +39,7 @@ def list_entries() -> None:
     """Show the cached bundles, the most recently used first."""
     with _cache() as (cache, settings):
         entries = cache.usage()
-        if entries:
-            click.echo(f"{'SHA-256':12}  {'SIZE':>10}  {'ENTRIES':>7}  {'LAST USED':16}  SOURCE")
+        rows = [("SHA-256", f"{'SIZE':>10}", "ENTRIES", "LAST USED", "SOURCE")] if entries else []
         for usage in reversed(entries):
             try:
                 entry = cache.read(usage.key, verify=False)
@@ -50,7 +50,9 @@ def list_entries() -> None:
             except DamagedEntry as damage:
                 count, source = "?", f"damaged: {damage}"
             last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(usage.last_used))
-            click.echo(f"{usage.key[:12]}  {format_size(usage.size):>10}  {count:>7}  {last_used}  {source}")
+            rows.append((usage.key[:12], f"{format_size(usage.size):>10}", f"{count:>7}", last_used, source))
+        for line in aligned(rows):
+            click.echo(line)
         total = format_size(sum(usage.size for usage in entries))
         click.echo(f"{len(entries)} cached, {total} of {format_size(settings.cache_max_size)}, in {cache.directory}")
 

@@ -20,9 +20,10 @@ from ..settings.job import JobRequest
 from ..settings.timeouts import to_seconds
 from ..system.processes import ProcessTree
 from ..system.spawner import Spawner
+from ..system.wording import aligned
 
 JSON_VERSION = 1
-_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "skipped": None}
+_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red"}
 _SWEEP_LIMIT = 10.0
 
 
@@ -88,10 +89,12 @@ async def _run(checks: list[Check], context: Context, limit: float, load_limit: 
 
 
 def _print_table(findings: list[Finding]) -> None:
-    width = max(len(finding.check) for finding in findings)
-    click.echo(f"{'CHECK':{width}}  {'STATUS':7}  FINDING")
+    rows = [("CHECK", "STATUS", "FINDING")]
     for finding in findings:
-        lines = [*finding.reason.splitlines(), *([f"What to do: {finding.remedy}"] if finding.remedy else [])]
-        text = f"\n{'':{width + 11}}".join(lines).encode(errors="backslashreplace").decode()
-        status = click.style(f"{finding.status:7}", fg=_COLOURS[finding.status])
-        click.echo(f"{finding.check:{width}}  {status}  {text}")
+        first, *rest = finding.reason.splitlines() or [""]
+        rest += [f"What to do: {finding.remedy}"] if finding.remedy else []
+        rows += [(finding.check, finding.status, first), *(("", "", line) for line in rest)]
+    for (check, status, _), line in zip(rows, aligned(rows), strict=True):
+        if colour := _COLOURS.get(status):
+            line = check + line.removeprefix(check).replace(status, click.style(status, fg=colour), 1)
+        click.echo(line.encode(errors="backslashreplace").decode())

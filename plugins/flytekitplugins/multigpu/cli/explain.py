@@ -12,6 +12,8 @@ from typing import Any
 
 import click
 
+from ..system.wording import describe_error
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -50,7 +52,7 @@ def command(file: Path, task: str, pod_template: Path | None, strict: bool, as_j
 def import_failure(file: Path, error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [f", at line {frame.lineno}" for frame in frames if Path(frame.filename) == file.resolve()]
-    text = f"{file} cannot be imported{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+    text = f"{file} cannot be imported{''.join(lines[-1:])}: {describe_error(error)}"
     if isinstance(error, ModuleNotFoundError):
         text += ". Registration needs it too: install it, or import it inside the task"
     return f"{text.rstrip('.')}."

@@ -8,7 +8,6 @@ import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
@@ -16,6 +15,7 @@ from .. import variables as all_variables
 from ..settings import platform
 from ..settings.job import JobRequest
 from ..settings.values import format_duration
+from ..system.wording import aligned
 from ..tasks.supervised import SupervisedTask
 from . import advice
 from .deadlines import Deadline, deadlines, worst_case
@@ -71,9 +71,9 @@ class Explanation:
             *([f"  Run policy: {policy}"] if policy else []),
             *(line for pods in self.pods for line in ("", *_describe(pods))),
             "",
-            *_table(("SETTING", "VALUE", "SOURCE"), [(row.name, row.value, row.source) for row in self.settings]),
+            *aligned([("SETTING", "VALUE", "SOURCE"), *((row.name, row.value, row.source) for row in self.settings)]),
             "",
-            *_table(("FAULT", "NOTICED AFTER", "VERDICT, IF EVERY RESTART MEETS IT AGAIN"), faults),
+            *aligned([("FAULT", "NOTICED AFTER", "VERDICT, IF EVERY RESTART MEETS IT AGAIN"), *faults]),
             f"Worst case for one attempt, in waits for pods, stalls and stops: {_span(self.worst_case)}",
             "",
             *(textwrap.fill(f"Warning: {text}", _WIDTH, subsequent_indent="  ") for text in self.warnings),
@@ -167,8 +167,3 @@ def _command(words: Sequence[str]) -> str:
         steps[-1].append(word if re.fullmatch(r"\{\{\.\w+\}\}|<.*>", word) else shlex.quote(word))
     wrapper = textwrap.TextWrapper(_WIDTH - 13, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     return "\n".join(wrapper.fill(" ".join(step)) for step in steps)
-
-
-def _table(heading: tuple[str, ...], rows: Sequence[tuple[Any, ...]]) -> list[str]:
-    widths = [max(len(row[column]) for row in (heading, *rows)) for column in range(len(heading))]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (heading, *rows)]

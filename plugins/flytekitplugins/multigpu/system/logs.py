@@ -54,10 +54,14 @@ def _write(fd: int, data: bytes, *, starts_line: bool) -> None:
                 select.select([], [fd], [])
 
 
+class _MarkWarnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("WARNING: " if record.levelno == logging.WARNING else "") + record.getMessage()
+
+
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        level = "WARNING: " if record.levelno == logging.WARNING else ""
-        write_lines(STDERR, "".join(f"[multigpu] {line}\n" for line in (level + record.getMessage()).splitlines()))
+        write_lines(STDERR, "".join(f"[multigpu] {line}\n" for line in _MarkWarnings().format(record).splitlines()))
 
 
 class _QuietWhileWell(_Console):
@@ -80,14 +84,25 @@ def agent_log() -> Iterator[None]:
     """Writes from a thread, so that a stalled log collector cannot stop the heartbeats."""
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     listener = logging.handlers.QueueListener(records, _QuietWhileWell() if supervisor.is_guard() else _Console())
-    log.addHandler(logging.handlers.QueueHandler(records))
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    _log_only_to(logging.handlers.QueueHandler(records))
     listener.start()
     try:
         yield
     finally:
         listener.stop()
+
+
+def log_to_stderr(*, mark_warnings: bool = False) -> None:
+    """For a child process. The agent relays its lines, and adds their prefix."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_MarkWarnings() if mark_warnings else None)
+    _log_only_to(handler)
+
+
+def _log_only_to(handler: logging.Handler) -> None:
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
 
 
 class LineSplitter:

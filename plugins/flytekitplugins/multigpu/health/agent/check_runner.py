@@ -15,6 +15,7 @@ from ...protocol.wire import Message
 from ...settings.values import format_duration
 from ...system.logs import ProcessLog
 from ...system.spawner import ChildProcess, Spawner
+from ...system.wording import how_it_ended
 from ..checks import catalogue, worker
 from ..checks.base import Context
 from ..checks.catalogue import Check
@@ -35,9 +36,7 @@ async def hear(process: ChildProcess, limit: float) -> Message:
     async def next_message() -> Message:
         async for message in process.link:
             return message
-        status = await process.process.wait()
-        names = {-number.value: number.name for number in signal.Signals}
-        how = f"was killed by {names[status]}" if status in names else f"exited with status {status}"
+        how = how_it_ended(await process.process.wait())
         raise Crashed(f"its process {how}\n{await process.output_tail(0.2)}".strip())
 
     return await asyncio.wait_for(next_message(), limit)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from ...protocol.failure import name_ranks
+from ...system.wording import aligned
 from . import wording
 from .markup import printable
 from .model import Cause, Report
@@ -45,6 +46,4 @@ def _advice(cause: Cause | None) -> list[str]:
 
 def _table(rows: list[list[str]]) -> str:
     """Empty if there is only a heading."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines) if lines[1:] else ""
+    return "\n".join(aligned(rows)) if rows[1:] else ""
