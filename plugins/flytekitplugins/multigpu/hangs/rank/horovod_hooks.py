@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ..core.reports import WORLD, Wait, pack_ranks
-from . import collectives
+from . import collectives, pace
 from .progress import Progress
 
 MOST_FRUITLESS_RESETS = 3
@@ -91,6 +91,8 @@ class HorovodHooks:
                 del self._awaited[thread]
                 self._pending.pop(handle, None)
                 self._moves += 1
+
+        pace.count_as_waiting(watched_wait.__code__)
 
         def watched_reset() -> None:
             self._pending.clear()

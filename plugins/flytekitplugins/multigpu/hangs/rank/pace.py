@@ -5,16 +5,22 @@ from __future__ import annotations
 import os
 import random
 import threading
+from types import CodeType
 
 from ...system.thread_frames import frames_by_thread, is_in_backward, uses_cuda
 
-_OUR_WAITS = {(f"{__package__}.torch_hooks", "wait"), (f"{__package__}.horovod_hooks", "watched_wait")}
+_waits: set[CodeType] = set()
 _random = random.SystemRandom()
 
 
 def jittered(interval: float) -> float:
     """Looks at a fixed interval could fall into step with the training loop."""
     return interval * _random.uniform(0.7, 1.1)
+
+
+def count_as_waiting(code: CodeType) -> None:
+    """A rank whose innermost frame runs `code` is waiting for its peers."""
+    _waits.add(code)
 
 
 def is_waiting() -> bool | None:
@@ -24,8 +30,7 @@ def is_waiting() -> bool | None:
         if not on_horovod and uses_cuda():
             return None
         frame = frames_by_thread()[threading.main_thread().ident or 0]
-        place = frame.f_globals["__name__"], frame.f_code.co_name
     except KeyError:
         return None
     # DistributedDataParallel waits in native code, at the end of the backward pass.
-    return place in _OUR_WAITS or (is_in_backward(frame) and not on_horovod)
+    return frame.f_code in _waits or (is_in_backward(frame) and not on_horovod)

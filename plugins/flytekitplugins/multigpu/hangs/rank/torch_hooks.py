@@ -21,7 +21,7 @@ from ...settings.values import format_duration
 from ...system.thread_frames import frames_by_thread
 from ..core.rank_messages import BUFFER_VARIABLES, COLLECTIVE_CHOSEN_VARIABLE, OUT_OF_THE_WAY
 from ..core.reports import WORLD, Wait, pack_ranks
-from . import collectives
+from . import collectives, pace
 from .progress import Progress
 
 # Seconds that each passes to torch unasked. The outermost caller decides. Lightning passes torch's own constant.
@@ -165,6 +165,8 @@ class TorchHooks:
                 with progress.waiting(describe(*transfer)):
                     return original_wait(self, *args, **kwargs)
             return original_wait(self, *args, **kwargs)
+
+        pace.count_as_waiting(wait.__code__)
 
         def describe(operation: str, group: Any, peer: int | None) -> Wait:
             members = self._c10d._world.pg_group_ranks.get(group, {})

@@ -137,7 +137,9 @@ class HealthGate:
             return [Log(f"{failure.summary} It stays in the job, because report_only is set.", warning=True)]
         self._records[member.hello.incarnation].fault = fault
         member.unfit = member.unfit or failure
-        return [] if self._is_doomed() else [Log(f"Leaving out a pod: {failure.summary}", warning=True)]
+        if self._is_doomed():
+            return []
+        return [Log(f"Leaving out a pod: {failure.summary}", warning=True, reported=True)]
 
     def _give_up_on_late_checks(self, now: float) -> list[Action]:
         actions: list[Action] = []

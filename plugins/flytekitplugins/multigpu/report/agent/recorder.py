@@ -12,12 +12,14 @@ from importlib import metadata
 
 from ...agent.context import Pod
 from ...agent.event_listener import EventListener
+from ...health.checks.catalogue import GPU_PRESENT
 from ...health.core.messages import STATUSES, Finding
 from ...protocol import wire
 from ...protocol.actions import Action
 from ...protocol.failure import shorten
 from ...protocol.messages import Heartbeat, Verdict
 from ...protocol.roster import Roster
+from ...protocol.steps import Step
 from ...redaction import current_redactor
 from ...settings.values import variable
 from ...storage import blobs
@@ -58,7 +60,7 @@ class Recorder(EventListener):
 
     @harmless
     def stepped(self, step: str) -> None:
-        if "ready" not in self._phases:
+        if Step.READY not in self._phases:
             self._phases.setdefault(current_redactor().hide(step, 0, 80), self._now())
             self._tell()
 
@@ -74,7 +76,7 @@ class Recorder(EventListener):
             ):
                 reason = shorten(finding.reason, 400) if finding.status in ("warn", "fail") else ""
                 self._checks[finding.check] = Check(finding.check, finding.status, reason)
-            if finding.check == "gpu-present":
+            if finding.check == GPU_PRESENT.name:
                 self._gpus = self._gpus or tuple(finding.observed)
         if self._checks != before:
             self._tell()

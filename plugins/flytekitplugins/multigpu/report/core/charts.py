@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 
+from ...protocol.steps import Step
 from .markup import Html, join, tag
 from .model import Cause, Event, PodRun, Report, Round
 from .wording import count, duration
@@ -12,7 +13,7 @@ MOST_ROWS = 256
 _OPEN_ROWS = 8
 _LABELLED_RANKS = 64
 _MOST_CELLS = 8192
-_PHASES = {"fetching the code": "unpack", "running its health checks": "checks", "ready": "idle"}
+_PHASES: dict[str, str] = {Step.FETCHING_CODE: "unpack", Step.CHECKING: "checks", Step.READY: "idle"}
 _MARKED = ("fault", "check_failed", "pod_left_out", "pod_lost", "pod_preempted", "would_have_killed")
 _TIMELINE_KEY = {
     "setup": "start-up",
@@ -73,8 +74,8 @@ def timeline(report: Report) -> Html:
     rows = [row(*entry) for entry in sorted(enumerate(report.pods), key=interest)[:MOST_ROWS]]
     axis = tag("div.row", tag("div"), tag("div.axis", *(tag("span", duration(span * n / 4)) for n in range(5))))
     parts = [*rows[:_OPEN_ROWS], axis, _key(_TIMELINE_KEY)]
-    if is_local := rows[_OPEN_ROWS:]:
-        parts.append(tag("details", tag("summary", count(len(is_local), "more pod")), *is_local, axis))
+    if collapsed := rows[_OPEN_ROWS:]:
+        parts.append(tag("details", tag("summary", count(len(collapsed), "more pod")), *collapsed, axis))
     if hidden := len(report.pods) - len(rows):
         parts.append(tag("p.note", f"The JSON report has {count(hidden, 'further pod')}."))
     return join(parts)

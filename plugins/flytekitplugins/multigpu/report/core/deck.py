@@ -121,12 +121,12 @@ def _advice(cause: Cause) -> Html:
 
 
 def _evidence(cause: Cause) -> Html:
-    def is_local(title: str, text: str, is_open: bool) -> str:
+    def collapsed(title: str, text: str, is_open: bool) -> str:
         return text and tag("details", tag("summary", title), tag("pre", text), open="open" if is_open else "")
 
-    stacks = [is_local(wording.stack_title(stack), stack.text, number < 2) for number, stack in enumerate(cause.stacks)]
-    output = is_local(f"Last output of rank {cause.rank}", cause.last_output, True)
-    evidence = join([*stacks, output, is_local("Detail", wording.detail(cause), not stacks)])
+    stacks = [collapsed(wording.stack_title(stack), stack.text, n < 2) for n, stack in enumerate(cause.stacks)]
+    output = collapsed(f"Last output of rank {cause.rank}", cause.last_output, True)
+    evidence = join([*stacks, output, collapsed("Detail", wording.detail(cause), not stacks)])
     return join([tag("h2", "Evidence") if evidence else "", evidence])
 
 

@@ -74,9 +74,9 @@ class Observer:
                 self._pods[self._positions[index]].left = now
             case actions.PodGone(index, how, silence):
                 self._on_gone(now, index, how, silence)
-            case actions.Log(text, True):
+            case actions.Log(text, warning=True, reported=reported):
                 self._note_unfit(now)
-                if not text.startswith(("Restarting", "Leaving out")):  # Each has an event of its own.
+                if not reported:
                     self._event_log.add(Event(now, "warning", " ".join(text.splitlines()[:2])))
             case _ if self._round:
                 self._round.decided(now, action)
