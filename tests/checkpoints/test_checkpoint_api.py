@@ -129,7 +129,7 @@ def test_an_upload_that_is_refused_does_not_hold_up_the_job(jobs):
 
 
 def test_waiting_for_the_store_is_no_hang(jobs):
-    def patient() -> str:
+    def waits() -> str:
         from flytekitplugins.multigpu.checkpoints.core.attempts import grace_uri
 
         prefix = f"{flytekit.current_context().raw_output_prefix}/_flytecheckpoints"
@@ -141,7 +141,7 @@ def test_waiting_for_the_store_is_no_hang(jobs):
         assert checkpoints.latest() is None and time.monotonic() - began > 7
         return "resumed"
 
-    job = jobs.start(patient, ElasticTorch(max_restarts=0, timeouts=Timeouts(idle=4)), retries=1)
+    job = jobs.start(waits, ElasticTorch(max_restarts=0, timeouts=Timeouts(idle=4)), retries=1)
     assert job.result() == "resumed"
 
 

@@ -110,7 +110,7 @@ def test_a_pods_own_file_stays_its_own_when_only_another_pods_changes(world, bef
     assert [contents(pod.resume())["state"] for pod in world.pods(round=2)] == [before[0], "changed"]
 
 
-def test_a_leftover_from_another_seat_loses_to_a_new_file(world):
+def test_a_leftover_from_other_ranks_loses_to_a_new_file(world):
     world.work(0, {"shards/[1]": "old"})
     world.save(next_round(world, 2), 1)
     assert contents(world.newcomer(round=2).resume()) == {"[0]": "step 1", "[1]": "step 1"}

@@ -1,16 +1,16 @@
-"""Which calls make a checkpoint. The pods here do at once what the tally asks of them."""
+"""Which calls make a checkpoint. The pods here do at once what the grouper asks of them."""
 
 import pytest
 
 from flytekitplugins.multigpu.checkpoints.core import messages as c
 from flytekitplugins.multigpu.checkpoints.core.grouping import WAIT_WITHOUT_COLLECTIVES as WAIT
-from flytekitplugins.multigpu.checkpoints.core.grouping import Tally, is_further
+from flytekitplugins.multigpu.checkpoints.core.grouping import Grouper, is_further
 from flytekitplugins.multigpu.hangs.rank.collectives import Meetings
 
 
 class Job:
     def __init__(self, pods, slots, volume=""):
-        self.tally, self.slots, self.volume, self.now = Tally(0, pods, pods * slots, 150.0), slots, volume, 0.0
+        self.grouper, self.slots, self.volume, self.now = Grouper(0, pods, pods * slots, 150.0), slots, volume, 0.0
         self.ranks = range(pods * slots)
         self.counts = dict.fromkeys(self.ranks, 0)
         self.blocked, self.open, self.sent, self.errors = set(), {}, [], []
@@ -18,8 +18,8 @@ class Job:
             self.tell(c.PodRanks(position, tuple(self.ranks[position * slots :][:slots])))
 
     def tell(self, message):
-        self.tally.handle(self.now, message)
-        self.obey(self.tally.advance(self.now))
+        self.grouper.handle(self.now, message)
+        self.obey(self.grouper.advance(self.now))
 
     def obey(self, orders):
         replies = []
@@ -58,7 +58,7 @@ class Job:
 
     def sleep(self, seconds):
         self.now += seconds
-        self.obey(self.tally.advance(self.now))
+        self.obey(self.grouper.advance(self.now))
 
     def all(self, kind):
         return [order for position, order in self.sent if isinstance(order, kind) and position == 0]

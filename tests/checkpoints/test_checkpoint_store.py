@@ -242,7 +242,9 @@ def test_an_outage_is_never_taken_for_no_checkpoint(world, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("gets_further", [True, False])
-def test_patience_counts_from_the_first_failure_and_again_after_new_bytes(tmp_path, monkeypatch, gets_further):
+def test_the_outage_timeout_counts_from_the_first_failure_and_again_after_new_bytes(
+    tmp_path, monkeypatch, gets_further
+):
     clock, tries = [0.0], itertools.count(1)
     monkeypatch.setattr(outage, "pauses", lambda: itertools.repeat(0))
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])

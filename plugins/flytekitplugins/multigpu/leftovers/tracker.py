@@ -31,7 +31,7 @@ class Tracker:
         self._readers = {rank: notes.NoteReader(directory) for rank, directory in directories.items()}
         mover = Mover(self._history)
         if round:
-            leftovers = self._history.peer_checks()
+            leftovers = self._history.find_leftovers()
             mover.take_with_content(self._meetings, leftovers)
             self.inspection = Inspection(self._history, {p: f for p, f in leftovers.items() if p not in mover.moved})
             index = notes.Index(self.inspection.watched_paths, dict(self._history.places.kinds))
@@ -57,7 +57,7 @@ class Tracker:
         if findings and inspection:
             inspection.first_reads.close()
             if findings.mixes and history.local:
-                new = (each for each in history.peer_checks().values() if each.written >= inspection.began)
+                new = (each for each in history.find_leftovers().values() if each.written >= inspection.began)
                 return replace(findings, has_unmovable=any(f.kind == "shared" and not f.is_noted for f in new))
         return findings
 

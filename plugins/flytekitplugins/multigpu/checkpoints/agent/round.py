@@ -1,4 +1,4 @@
-"""One round's checkpoint calls in one pod. It joins the ranks, the worker, and the tally, which is in the first pod."""
+"""One round's checkpoint calls in one pod. It joins the ranks, the worker, and the grouper, which is in the first pod."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ...protocol.messages import Progressed, RankFinished, Relay, RoundFailed, S
 from ...protocol.wire import Message
 from ...system.logs import log
 from ..core import messages as c
-from ..core.grouping import Tally, is_further
+from ..core.grouping import Grouper, is_further
 from .worker_link import CheckpointWorker
 
 _NOTICE_AFTER = 30.0
@@ -45,7 +45,7 @@ class _Undecided:
     counts: dict[str, int]
     went_on: set[int] = field(default_factory=set)
     wait: float = _WAIT_FOR_DECISION
-    """For the tally's word, once the pod's ranks have ended."""
+    """For the grouper's word, once the pod's ranks have ended."""
 
 
 class CheckpointRound:
@@ -64,7 +64,7 @@ class CheckpointRound:
         self._ranks = {rank.number: rank for rank in ranks}
         self._worker = CheckpointWorker(pod, order, self._from_worker, self._worker_lost)
         wait = min(pod.settings.limits.hang, pod.settings.limits.idle) / 2
-        self._tally = Tally(start.round, start.pods, start.world_size, wait) if start.position == 0 else None
+        self._grouper = Grouper(start.round, start.pods, start.world_size, wait) if start.position == 0 else None
         self._calls: dict[int, _Call] = {}
         self._ids = itertools.count()
         self._fetches: dict[int, tuple[int, int]] = {}
@@ -89,7 +89,7 @@ class CheckpointRound:
                 self._worker.send(replace(message, id=id))
             case c.SaveWanted():
                 self._calls[rank.number] = _Call(message.id, message.step, time.time())
-                self._to_tally(c.SaveCalled(self._position, rank.number, message))
+                self._to_grouper(c.SaveCalled(self._position, rank.number, message))
             case CollectivesBegun(counts):
                 self._compare(rank.number, counts)
             case RankFinished():
@@ -111,8 +111,8 @@ class CheckpointRound:
         if self._is_hurried:
             gone = [n for n, rank in self._ranks.items() if rank.worker and rank.worker.process.status is not None]
             self._end(gone, "preempted")
-        if self._tally:
-            self._advance_soon(self._tally)
+        if self._grouper:
+            self._advance_soon(self._grouper)
         overdue = time.time() - min(_NOTICE_AFTER, self._pod.settings.limits.hang / 2)
         late = [call for call in self._calls.values() if call.at < overdue and not (call.is_working or call.is_noticed)]
         if late and (missing := self._ranks.keys() - self._calls.keys()):
@@ -121,7 +121,7 @@ class CheckpointRound:
             call.is_noticed = True
 
     async def finish(self) -> None:
-        """The ranks are gone. Other pods' may still save, so this goes on answering the tally until `close`."""
+        """The ranks are gone. Other pods' may still save, so this goes on answering the grouper until `close`."""
         self._end(list(self._ranks), "preempted" if self._is_hurried else "failed")
         if self._last_step is None:
             if not (self._undecided or self._is_hurried):
@@ -138,11 +138,11 @@ class CheckpointRound:
         self._undecided.clear()
         await self._worker.stop()
 
-    def _to_tally(self, message: Message) -> None:
-        self._take_seat()
+    def _to_grouper(self, message: Message) -> None:
+        self._report_ranks()
         self._deliver([(0, message)])
 
-    def _take_seat(self) -> None:
+    def _report_ranks(self) -> None:
         """Not before some rank saves, so that a job without checkpoints sends nothing."""
         if not self._has_told_ranks:
             self._has_told_ranks = True
@@ -161,7 +161,7 @@ class CheckpointRound:
     def _receive(self, message: Message) -> None:
         match message:
             case c.SaveBegun(save, call):
-                self._take_seat()
+                self._report_ranks()
                 self._undecided[save] = _Undecided(call.counts)
                 self._pause = _FIRST_PAUSE
                 if self._asking:
@@ -188,16 +188,16 @@ class CheckpointRound:
             case c.SavesAreUnclear():
                 self._last_step = self._last_step or 0
                 self._worker.send(message)
-            case _ if self._tally:
-                self._tally.handle(time.monotonic(), message)
-                self._advance_soon(self._tally)
+            case _ if self._grouper:
+                self._grouper.handle(time.monotonic(), message)
+                self._advance_soon(self._grouper)
 
-    def _advance_soon(self, tally: Tally) -> None:
+    def _advance_soon(self, grouper: Grouper) -> None:
         """A look at every rank for each rank's message would be quadratic, so looks get a fifth of the time at most."""
 
         def advance() -> None:
             began = time.monotonic()
-            self._deliver(tally.advance(began))
+            self._deliver(grouper.advance(began))
             self._is_advancing, self._look_time = False, time.monotonic() - began
 
         if not self._is_advancing:
@@ -242,13 +242,13 @@ class CheckpointRound:
         for save, each in self._undecided.items():
             if rank not in each.went_on and is_further(counts, each.counts):
                 each.went_on.add(rank)
-                self._to_tally(c.RanksWentOn(save, (rank,)))
+                self._to_grouper(c.RanksWentOn(save, (rank,)))
 
     def _end(self, ranks: list[int], how: c.Ending) -> None:
         new = tuple(rank for rank in ranks if rank not in self._ended)
         self._ended.update(dict.fromkeys(new, how))
         if new and self._has_told_ranks:
-            self._to_tally(c.RanksEnded(new, how))
+            self._to_grouper(c.RanksEnded(new, how))
 
     def _from_worker(self, message: Message) -> None:
         match message:
@@ -264,7 +264,7 @@ class CheckpointRound:
             case _:
                 if isinstance(message, c.SnapshotTaken):
                     self._snapshots.discard((message.save, message.part))
-                self._to_tally(message)
+                self._to_grouper(message)
 
     def _worker_lost(self, text: str) -> None:
         for id in list(self._fetches):

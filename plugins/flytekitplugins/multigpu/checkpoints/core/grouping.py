@@ -63,7 +63,7 @@ class _Save:
         return len(set(self.steps.values())) > 1
 
 
-class Tally:
+class Grouper:
     def __init__(self, round: int, pods: int, world: int, longest_wait: float) -> None:
         """`longest_wait` bounds every wait for a rank that may never call, and must be within the hang limits."""
         self._round = round

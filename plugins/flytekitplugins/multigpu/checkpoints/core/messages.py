@@ -1,4 +1,4 @@
-"""What ranks, their agent, its checkpoint worker and the tally of saves say to each other."""
+"""What ranks, their agent, its checkpoint worker and the grouper of calls say to each other."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class CheckpointAnswer(Message):
     """Of the checkpoint at that path."""
 
 
-# From a pod to the tally.
+# From a pod to the grouper.
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class PathInspected(Message):
     found: Found
 
 
-# From the tally to a pod.
+# From the grouper to a pod.
 
 
 @dataclass(frozen=True)

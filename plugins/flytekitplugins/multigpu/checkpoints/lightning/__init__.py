@@ -30,11 +30,12 @@ class LightningCallback(Callback):
     Resume with `trainer.fit(model, ckpt_path=checkpoints.latest())`.
     """
 
+    _fit: _Fit | None = None  # Not in `__init__`, which a pickle of the first release does not run.
+
     def __init__(self, every_n_steps: int | None = None) -> None:
         if every_n_steps is not None and (type(every_n_steps) is not int or every_n_steps < 1):
             raise ValueError(f"every_n_steps must be a whole number from 1 up, or None, not {every_n_steps!r}")
         self._every_n_steps = every_n_steps
-        self._fit: _Fit | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":

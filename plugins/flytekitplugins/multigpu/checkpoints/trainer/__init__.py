@@ -32,8 +32,7 @@ class TrainerCallback(transformers.TrainerCallback):
     Resume with `trainer.train(resume_from_checkpoint=checkpoints.latest())`.
     """
 
-    def __init__(self) -> None:
-        self._run: _Run | None = None
+    _run: _Run | None = None  # Not in `__init__`, which a pickle of the first release does not run.
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._run:

@@ -96,7 +96,7 @@ class History:
             elif act == "scratch":
                 self.places.kinds[os.path.realpath(path)] = "scratch"
 
-    def peer_checks(self, *, whole: bool = False) -> dict[str, Leftover]:
+    def find_leftovers(self, *, whole: bool = False) -> dict[str, Leftover]:
         """What is there now. Unless `whole` is set, it is only a sample of a large tree."""
         found: dict[str, Leftover] = {}
         queue: collections.deque[Leftover] = collections.deque()

@@ -28,7 +28,7 @@ class Mover:
 
     def carry_out(self, order: SetAside, inspection: Inspection, seen: Seen) -> None:
         """Raises OSError."""
-        present = self._history.peer_checks(whole=True)
+        present = self._history.find_leftovers(whole=True)
         named = set(seen.refused) | (set() if order.since is None else set(seen.mixes))
         named |= {path + suffix for path in named for suffix in content.DATABASE_SUFFIXES}
         chosen = {path for path in present if not named.isdisjoint(with_parents(path))}
