@@ -1,4 +1,4 @@
-"""One round's checkpoint calls in one pod. It joins the ranks, the worker, and the grouper, which is in the first pod."""
+"""One round's checkpoint calls in one pod. It joins the ranks, the worker, and the first pod's grouper."""
 
 from __future__ import annotations
 
