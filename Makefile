@@ -50,6 +50,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # As an ordinary install has. With PYTHONDONTWRITEBYTECODE set, every process of every pod would compile it again.
 bytecode: | $(BIN)/python

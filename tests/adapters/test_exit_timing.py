@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from flytekitplugins.multigpu.adapters.kubeflow import exit_timing
-from flytekitplugins.multigpu.adapters.kubeflow.exit_timing import QUIET_TIME, AllPresent, ExitTiming
+from flytekitplugins.multigpu.adapters.clusters import CLUSTERS, Local
+from flytekitplugins.multigpu.adapters.kubeflow import pytorch_job
+from flytekitplugins.multigpu.adapters.kubeflow.pytorch_job import QUIET_TIME, AllPresent, turn
 from flytekitplugins.multigpu.agent import ending
+from flytekitplugins.multigpu.agent.exit_timing import ExitTiming
 from flytekitplugins.multigpu.agent.identity import Identity
 from flytekitplugins.multigpu.protocol.messages import Verdict
 from flytekitplugins.multigpu.protocol.roster import Roster
@@ -34,9 +36,10 @@ class Lead:
             join(self.roster, index, self.now)
         identity = Identity(0, "job-worker-0", is_local=is_local)
         self.pod = SimpleNamespace(settings=settings(layout), identity=identity, exit_timing=ExitTiming())
+        self.pod.cluster = Local(0, is_one_pod=False) if is_local else CLUSTERS[layout]()
         self.pod.exit = lambda code: setattr(self, "exited", (self.now, code))
-        monkeypatch.setattr(ending, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(ending, "asyncio", SimpleNamespace(sleep=self._sleep))
+        monkeypatch.setattr(pytorch_job, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(pytorch_job, "asyncio", SimpleNamespace(sleep=self._sleep))
 
     async def _sleep(self, seconds):
         self.now += seconds
@@ -77,7 +80,7 @@ def test_each_event_begins_the_wait_anew(monkeypatch):
 def test_endless_events_do_not_keep_the_job(monkeypatch):
     lead = Lead(monkeypatch, [0])
     lead.events = dict.fromkeys(range(100), lambda: join(lead.roster, 1, lead.now))
-    assert lead.exits_after() == exit_timing.LONGEST_WAIT_FOR_QUIET
+    assert lead.exits_after() == pytorch_job.LONGEST_WAIT_FOR_QUIET
 
 
 def test_the_lead_exits_within_its_grace_period(monkeypatch):
@@ -87,11 +90,11 @@ def test_the_lead_exits_within_its_grace_period(monkeypatch):
 
 
 def test_pods_that_are_not_cleared_take_turns():
-    turns = [ExitTiming(verdict_at=0).due(settings(), index) for index in (0, 1, 2, 4000)]
+    turns = [turn(ExitTiming(verdict_at=0), settings(), index) for index in (0, 1, 2, 4000)]
     assert turns == [QUIET_TIME, 2 * QUIET_TIME, 3 * QUIET_TIME, 11 * QUIET_TIME]
 
 
 def test_sigterm_ends_the_wait_for_a_turn_but_is_an_event_itself():
     grace = settings().limits.shutdown + VERDICT_TIME
-    assert ExitTiming(sigterm_at=2, verdict_at=0).due(settings(), 9) == 2 + QUIET_TIME
-    assert ExitTiming(sigterm_at=0, verdict_at=grace - 3).due(settings(), 9) < grace - 1
+    assert turn(ExitTiming(sigterm_at=2, verdict_at=0), settings(), 9) == 2 + QUIET_TIME
+    assert turn(ExitTiming(sigterm_at=0, verdict_at=grace - 3), settings(), 9) < grace - 1

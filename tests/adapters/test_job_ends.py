@@ -3,10 +3,10 @@
 import time
 
 import pytest
-from flytekitplugins.multigpu.pod.exit_timing import QUIET_TIME
 
 from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
+from flytekitplugins.multigpu.adapters.kubeflow.pytorch_job import QUIET_TIME
 from toolkit import wait_for
 
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch
-from flytekitplugins.multigpu.early_variables.agent.scan import Findings, scan
 from flytekitplugins.multigpu.early_variables.core import names
+from flytekitplugins.multigpu.early_variables.core.scan import Findings, scan
 from toolkit import Gang, shared
 
 OMP = "OMP_NUM_THREADS"

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
+from flytekitplugins.multigpu.hangs.core import reports
 from flytekitplugins.multigpu.hangs.core.analysis import assess
 from flytekitplugins.multigpu.hangs.core.reports import RankState, Section, Stack, StallHeartbeat, Wait, pack_ranks
-from flytekitplugins.multigpu.hangs.core.watch import HangWatch, reports
+from flytekitplugins.multigpu.hangs.core.watch import HangWatch
 from flytekitplugins.multigpu.protocol import wire
 from flytekitplugins.multigpu.protocol.actions import Event, Log, Send
 from flytekitplugins.multigpu.protocol.messages import PodAssignment

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.multigpu.outputs.agent import writers
-from flytekitplugins.multigpu.outputs.agent.collector import UPLOADS, Collector
+from flytekitplugins.multigpu.outputs.agent.collector import Collector
 from flytekitplugins.multigpu.outputs.core import merging, records
 from flytekitplugins.multigpu.outputs.core.records import (
     CollectorAwaits,
@@ -32,7 +32,7 @@ def collect(tmp_path, returned, pod_began=0.0):
     """`returned` has each pod's directory. Gives what the pods add to rank 0's upload."""
     prefix, stored = str(tmp_path / "records"), tmp_path / "stored"
     upload = Upload(returned[0], str(stored), True, "o0", "current", "out", records.take_stamps(returned[0]))
-    blobs.write(blobs.join(prefix, UPLOADS), records.encode([upload]))
+    blobs.write(blobs.join(prefix, records.UPLOADS), records.encode([upload]))
     collectors = []
     for rank, path in enumerate(returned):
         folders = RankFolders(rank, {"current": str(tmp_path / f"pod{rank}")}, {"o0": path} if path else {})

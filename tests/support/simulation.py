@@ -3,10 +3,11 @@
 import collections
 import itertools
 
+from flytekitplugins.multigpu.adapters.clusters import CLUSTERS
+from flytekitplugins.multigpu.agent.identity import Identity
 from flytekitplugins.multigpu.coordinator.coordinator import Coordinator
 from flytekitplugins.multigpu.protocol import actions, wire
 from flytekitplugins.multigpu.protocol import messages as m
-from flytekitplugins.multigpu.protocol.roster import lead_index
 from flytekitplugins.multigpu.settings.platform import resolve
 
 CLOSED = object()
@@ -57,9 +58,10 @@ class Simulation:
         self.verdicts, self.finishes, self.log = [], [], []
         self.unstored = []
         self._incarnations = itertools.count()
-        self.lead = lead_index(self.settings.job)
+        self.lead = (cluster := CLUSTERS[self.settings.job.layout]()).lead_index
         self.pods[self.lead] = lead = self._new_pod(self.lead)
-        self.coordinator = Coordinator(self.settings, lead.hello, self.now)
+        own = Identity(self.lead, lead.hello.name)
+        self.coordinator = Coordinator(self.settings, lead.hello, self.now, lambda index: cluster.name_of(index, own))
         lead.say(lead.ready)
 
     def _new_pod(self, index, digest="code", protocol=m.PROTOCOL, versions=None):

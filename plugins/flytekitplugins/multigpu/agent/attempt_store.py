@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..coordinator.lease import CLAIM_TIMEOUT
 from ..protocol import wire
 from ..protocol.messages import Verdict
 from ..storage import blobs
@@ -18,9 +19,6 @@ T = TypeVar("T")
 
 # The name holds the format's version.
 DIRECTORY = "_multigpu-v1"
-_CLAIM_LIMIT = 2 * ANSWER_TIMEOUT
-# How long after an outage a lead that was waiting to claim the attempt may need to do so.
-CLAIM_DELAY = 2 * _CLAIM_LIMIT
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,6 @@ class AttemptStore:
         self._storage = storage
         self._output_prefix = output_prefix
         self._limit = max(ANSWER_TIMEOUT, node_lost / 3)
-        # GCS takes one write a second to an object.
-        self.write_interval = max(node_lost / 6, min(1.0, node_lost / 3))
 
     def uri(self, *names: str) -> str:
         return blobs.join(self._output_prefix, DIRECTORY, *names)
@@ -53,7 +49,7 @@ class AttemptStore:
     async def claim_lead(self, record: LeadRecord) -> bool:
         """False if the attempt has had a lead before."""
         purpose, uri = "tell the other pods where the lead is", self.uri("lead.json")
-        return _parse(LeadRecord, await self._insist(purpose, "create", uri, record, _CLAIM_LIMIT)) == record
+        return _parse(LeadRecord, await self._insist(purpose, "create", uri, record, CLAIM_TIMEOUT)) == record
 
     async def renew_lead(self, record: LeadRecord) -> None:
         await self._storage.call("write", self.uri("lead.json"), _text(record), limit=self._limit)

@@ -10,16 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..adapters.flyte1.invocation import Invocation
-from ..adapters.kubeflow.exit_timing import ExitTiming
 from ..protocol.steps import Step
 from ..protocol.wire import Message
 from ..settings.platform import Settings
 from ..system.processes import ProcessTree
 from ..system.spawner import Spawner
 from .attempt_store import AttemptStore
+from .cluster import Cluster
 from .event_listener import EventListener
+from .exit_timing import ExitTiming
 from .identity import Identity
+from .invocation import Invocation
 from .storage_client import Storage
 
 
@@ -27,6 +28,7 @@ from .storage_client import Storage
 class Pod:
     settings: Settings
     invocation: Invocation
+    cluster: Cluster
     identity: Identity
     directory: Path
     """Private to this run of the agent, and removed when it exits."""
@@ -57,6 +59,9 @@ class Pod:
     def step(self, step: str) -> None:
         self._step = step
         self.listener.stepped(step)
+
+    def name_of(self, index: int) -> str:
+        return self.cluster.name_of(index, self.identity)
 
     @contextlib.contextmanager
     def finishing(self, work: str) -> Iterator[None]:

@@ -6,31 +6,26 @@ import asyncio
 import math
 import time
 
-from ..adapters.kubeflow.exit_timing import AllPresent
-from ..protocol import diagnoses
+from ..coordinator.lease import LeadLease
 from ..protocol import messages as m
-from ..protocol.failure import Failure
-from ..protocol.roster import lead_name
 from ..settings.job import VERDICT_TIME
-from ..settings.values import format_duration
 from ..storage.errors import StoreError
-from ..storage.outage import OUTAGE_TIMEOUT, Outage, pauses
+from ..storage.outage import Outage, pauses
 from ..system.link import Link
 from ..system.logs import log
 from . import ending
-from .attempt_store import CLAIM_DELAY, LeadRecord
+from .attempt_store import LeadRecord
 from .context import Pod
 from .dialling import Unreachable, dial
 from .round_runner import RoundRunner
 
 _NOTICE_INTERVAL = 60.0
 _FIRST_NOTICE = 10.0
-# Lower indexes go first, so that pods rarely race for the verdict. The store's conditional write settles the rest.
-_TURN = 0.5
-_MOST_TURNS = 10
 
 
 class Follower:
+    """Runs in the agent of every pod but the lead."""
+
     def __init__(self, pod: Pod, runner: RoundRunner) -> None:
         self._pod = pod
         self._runner = runner
@@ -40,10 +35,7 @@ class Follower:
         self._last_heard = -math.inf
         self._record: LeadRecord | None = None
         self._record_found = asyncio.Event()
-        self._silent_since = self._began
-        """Since when the lead has not been heard, nor written to a store that this pod could read and write."""
-        self._wrote_at = self._store_worked_at = self._began
-        self._store_failed_at = -math.inf
+        self._lease = LeadLease(self._limits, pod.identity.index, time.monotonic())
         self._outage = Outage("learn whether the lead lives")
         self._note = ""
         self._obstacle = "it has not started"
@@ -67,7 +59,7 @@ class Follower:
             if not self._runner.leaving:
                 log.warning("Lost the connection to the lead. Stopping this pod's ranks, and trying to join again.")
             self._obstacle = "the connection to it was lost"
-            await self._runner.stop("failed")
+            await self._runner.stop(m.StopReason.FAILED)
 
     async def _follow(self, link: Link) -> bool:
         """True if the lead ended this pod's part, False if the connection was lost."""
@@ -77,13 +69,12 @@ class Follower:
         try:
             async for message in link:
                 self._last_heard = time.monotonic()
-                if isinstance(message, AllPresent):
-                    self._pod.exit_timing.cleared = True
+                self._pod.cluster.from_lead(message)
                 if isinstance(message, m.Verdict):
                     ending.exit_with(self._pod, message)
                     return True
                 if isinstance(message, m.Dismiss):
-                    await self._runner.stop("failed")
+                    await self._runner.stop(m.StopReason.FAILED)
                     if self._runner.leaving:
                         ending.exit_without_verdict(self._pod, message.reason)
                     # Otherwise it waits: its container would be started again, and would displace its successor.
@@ -108,7 +99,7 @@ class Follower:
             if self._link and now - self._last_heard > self._limits.node_lost:
                 self._link.abort()
             elif self._link is None and self._runner.leaving:
-                await self._runner.stop("preempted")
+                await self._runner.stop(m.StopReason.PREEMPTED)
                 ending.exit_without_verdict(self._pod, "it got SIGTERM")
                 return
 
@@ -116,7 +107,7 @@ class Follower:
         return self._link is not None and now - self._last_heard < self._limits.node_lost / 3
 
     def _give_notice(self, now: float) -> None:
-        """Apart from the ledger's watch, which stalls when the pod is cut off from the blob store too."""
+        """Apart from `_watch_store`, which stalls when the pod is cut off from the blob store too."""
         if self._in_contact(now):
             self._next_notice = now + _FIRST_NOTICE
         elif now >= self._next_notice:
@@ -129,7 +120,7 @@ class Follower:
         while True:
             now = time.monotonic()
             if self._in_contact(now):
-                last_contact = self._silent_since = self._wrote_at = self._store_worked_at = now
+                self._lease.lead_heard(last_contact := now)
                 await asyncio.sleep(self._pod.settings.beat_interval)
             elif verdict := await self._consult_store():
                 await self._end_with(verdict)
@@ -140,7 +131,7 @@ class Follower:
     async def _end_with(self, verdict: m.Verdict) -> None:
         self._next_notice = math.inf
         await self._pod.attempt_store.publish(verdict)
-        stopping = self._runner.stop("failed" if verdict.failure else "finished")
+        stopping = self._runner.stop(m.StopReason.FAILED if verdict.failure else m.StopReason.FINISHED)
         await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
         while self._pod.unfinished_work and not stopping.done():
             await asyncio.wait([stopping], timeout=VERDICT_TIME)
@@ -153,46 +144,32 @@ class Follower:
         try:
             verdict = await self._read_verdict() or await self._test_lead(asked)
         except StoreError as error:
-            # The lead may be unable to write for the same reason, so its silence says nothing.
-            self._silent_since = self._store_failed_at = time.monotonic()
+            self._lease.store_failed(time.monotonic())
             self._outage.announce(str(error))
-            if asked - self._store_worked_at > max(self._limits.startup, OUTAGE_TIMEOUT):
+            if self._lease.is_hopeless(asked):
                 ending.exit_without_verdict(self._pod, f"it cannot use the blob store ({error})")
             await asyncio.sleep(self._pod.settings.beat_interval)
             return None
-        self._store_worked_at = time.monotonic()
         self._outage.end()
         return verdict
 
     async def _read_verdict(self) -> m.Verdict | None:
         record = await self._pod.attempt_store.lead()
-        if record and self._record is None:
-            self._wrote_at = time.monotonic()
         if record and record != self._record:
-            self._record, self._silent_since = record, time.monotonic()
+            self._record = record
+            self._lease.record_changed(time.monotonic())
             self._record_found.set()
         return await self._pod.attempt_store.verdict() if record else None
 
     async def _test_lead(self, asked: float) -> m.Verdict | None:
-        """The lead counts as silent only while this pod's own writes go through, and promptly."""
-        attempt_store, limits = self._pod.attempt_store, self._limits
-        is_expected = self._record or asked - self._began > limits.startup - limits.node_lost
-        if is_expected and asked - self._wrote_at >= attempt_store.write_interval:
+        attempt_store = self._pod.attempt_store
+        if self._lease.must_write(asked):
             await attempt_store.leave_note(self._pod.identity.index, self._note)
-            self._wrote_at = time.monotonic()
-        if time.monotonic() - asked > max(1.0, limits.node_lost / 3):  # The library may have waited out a short outage.
-            self._silent_since = time.monotonic()
-        failure = self._lead_failure(asked - _TURN * min(self._pod.identity.index, _MOST_TURNS))
+            self._lease.wrote(time.monotonic())
+        self._lease.store_answered(asked, time.monotonic())
+        failure = self._lease.failure(asked, self._lead_name)
         return await attempt_store.propose(m.Verdict(failure)) if failure and self._link is None else None
-
-    def _lead_failure(self, now: float) -> Failure | None:
-        if self._record is None and now > max(self._began + self._limits.startup, self._store_failed_at + CLAIM_DELAY):
-            return diagnoses.lead_never_came(self._lead_name, self._limits.startup)
-        if self._record and now - self._silent_since > self._limits.node_lost:
-            silence = format_duration(self._limits.node_lost)
-            return diagnoses.lead_lost(self._lead_name, f"it has been silent for {silence}, in the blob store too")
-        return None
 
     @property
     def _lead_name(self) -> str:
-        return self._record.name if self._record else lead_name(self._pod.settings.job, self._pod.identity.name)
+        return self._record.name if self._record else self._pod.name_of(self._pod.cluster.lead_index)

@@ -11,6 +11,7 @@ import time
 from dataclasses import replace
 
 from ..coordinator.coordinator import Coordinator
+from ..coordinator.lease import write_interval
 from ..hangs.core.wording import worst_case
 from ..protocol import actions, diagnoses, wire
 from ..protocol import messages as m
@@ -27,12 +28,17 @@ from .round_runner import RoundRunner
 
 
 class Lead:
+    """Runs in the lead's agent, and is the only part that touches the coordinator."""
+
     def __init__(self, pod: Pod, runner: RoundRunner) -> None:
         self._pod = pod
         self._runner = runner
         self._token = secrets.token_hex(32)
         self._links: dict[int, Link] = {}
-        self._coordinator = Coordinator(pod.settings, pod.identity.hello(LOOPBACK, LOOPBACK), time.monotonic())
+        self._coordinator = Coordinator(
+            pod.settings, pod.identity.hello(LOOPBACK, LOOPBACK), time.monotonic(), pod.name_of
+        )
+        self._write_interval = write_interval(pod.settings.limits.node_lost)
         self._store_answered_at = time.monotonic()
         self._outage = Outage("show other pods that the lead lives")
 
@@ -40,7 +46,7 @@ class Lead:
         pod = self._pod
         log.info(f"Limits: {pod.settings.limits}. Restarts in place: at most {pod.settings.max_restarts}.")
         log.info(worst_case(pod.settings))
-        if pod.settings.job.layout != "single" and not await self._open_to_pods():
+        if not pod.cluster.is_one_pod and not await self._open_to_pods():
             await ending.settle_and_exit(pod, m.Verdict(diagnoses.lead_lost(pod.identity.name, "it started again")))
             return
         pod.listener.leads(self._coordinator.roster)
@@ -72,7 +78,7 @@ class Lead:
     async def _keep_renewing(self, record: LeadRecord) -> None:
         """Shows pods that are cut off that the job goes on. No renewal waits for another request."""
         for beat in itertools.count(1):
-            await asyncio.sleep(self._pod.attempt_store.write_interval)
+            await asyncio.sleep(self._write_interval)
             self._pod.background(self._renew(replace(record, beat=beat)))
 
     async def _renew(self, record: LeadRecord) -> None:
@@ -88,18 +94,18 @@ class Lead:
 
     async def _read_records(self) -> None:
         """What pods that cannot connect have to say, and a verdict that another pod or an earlier run has stored."""
-        attempt_store, is_alone = self._pod.attempt_store, self._pod.settings.job.layout == "single"
+        attempt_store, is_alone = self._pod.attempt_store, self._pod.cluster.is_one_pod
         while not self._coordinator.has_concluded:
             asked = time.monotonic()
             try:
                 if self._coordinator.is_forming or not is_alone:
                     await self._read_verdict()
-                await asyncio.sleep(attempt_store.write_interval)
+                await asyncio.sleep(self._write_interval)
                 if self._coordinator.is_forming and not is_alone:
                     for index, step in (await attempt_store.notes()).items():
                         self._coordinator.noted(index, step)
             except StoreError as error:
-                await asyncio.sleep(attempt_store.write_interval)
+                await asyncio.sleep(self._write_interval)
                 if isinstance(error, Unavailable):
                     self._coordinator.store_was_down(asked, time.monotonic())
 

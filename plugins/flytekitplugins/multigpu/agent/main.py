@@ -15,10 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import bundle
-from ..adapters.flyte1.invocation import Invocation
 from ..protocol.failure import Failed, Failure, setup_error
 from ..protocol.messages import Verdict
-from ..protocol.roster import lead_index
 from ..settings import platform
 from ..settings.job import VERDICT_TIME, JobRequest
 from ..storage.errors import StoreError
@@ -28,19 +26,18 @@ from ..system.processes import ProcessTree
 from ..system.spawner import Spawner
 from . import ending
 from .attempt_store import AttemptStore
+from .cluster import Cluster
 from .context import Pod
 from .follower import Follower
-from .identity import Identity, identify, pod_names
+from .identity import Identity
+from .invocation import Invocation
 from .launcher import RankLauncher
 from .lead import Lead
-from .preparation import RUNTIME_PACKAGES_VARIABLE
 from .round_runner import RoundRunner
 from .service import Service
 from .storage_client import Storage
 
 _LAST_SWEEP_LIMIT = 10.0
-# The agent acts on these, once, in place of each rank.
-_KEPT_FROM_RANKS = (RUNTIME_PACKAGES_VARIABLE, ending.FAIL_ON_ERROR_VARIABLE)
 
 ServiceFactory = Callable[[Pod], Service]
 
@@ -50,12 +47,12 @@ def run(
     invocation: Invocation,
     launcher: RankLauncher,
     services: Sequence[ServiceFactory],
-    local_index: int | None = None,
+    cluster: Cluster,
 ) -> int:
     """Returns the container's exit code."""
     init.leave_strangers_behind()
     with agent_log():
-        return asyncio.run(_run(job, invocation, launcher, services, local_index))
+        return asyncio.run(_run(job, invocation, launcher, services, cluster))
 
 
 async def _run(
@@ -63,16 +60,16 @@ async def _run(
     invocation: Invocation,
     launcher: RankLauncher,
     factories: Sequence[ServiceFactory],
-    local_index: int | None,
+    cluster: Cluster,
 ) -> int:
-    pod, fault = _assemble(job, invocation, local_index)
+    pod, fault = _assemble(job, invocation, cluster)
     services = [make(pod) for make in factories]
     pod.spawner.environment.update(launcher.pod_environment(pod.settings, os.environ))
     for service in services:
         pod.spawner.environment.update(service.pod_environment())
     runner = RoundRunner(pod, launcher, services)
     _handle_signals(pod, runner)
-    is_lead = pod.identity.index == lead_index(pod.settings.job)
+    is_lead = pod.identity.index == pod.cluster.lead_index
     pod.background(runner.prepare(fault))
     pod.background(Lead(pod, runner).run() if is_lead else Follower(pod, runner).run())
     try:
@@ -90,17 +87,15 @@ async def _run(
         shutil.rmtree(pod.directory, ignore_errors=True)
 
 
-def _assemble(job: JobRequest, invocation: Invocation, local_index: int | None) -> tuple[Pod, Failure | None]:
+def _assemble(job: JobRequest, invocation: Invocation, cluster: Cluster) -> tuple[Pod, Failure | None]:
     """A fault in the set-up still gives a working agent, which is what stores the error."""
     fault = None
     try:
-        if local_index is None:
-            identity = identify(job, os.environ)
-        else:
-            identity = Identity(local_index, f"local-worker-{local_index}", is_local=True)
+        identity = cluster.identify(os.environ)
     except Failed as error:
         job = replace(job, layout="single", min_pods=1, max_pods=1, spares=0)
-        identity, fault = Identity(0, pod_names(os.environ)[0]), error.failure
+        cluster = Cluster()
+        identity, fault = cluster.identify(os.environ), error.failure
     try:
         settings = platform.resolve(job, os.environ)
     except platform.SettingError as error:
@@ -110,14 +105,24 @@ def _assemble(job: JobRequest, invocation: Invocation, local_index: int | None) 
 
     directory = Path(tempfile.mkdtemp(prefix="flyte-multigpu-"))
     tree = ProcessTree()
-    environment = {name: value for name, value in os.environ.items() if name not in _KEPT_FROM_RANKS}
+    environment = {name: value for name, value in os.environ.items() if name not in invocation.agent_only_variables}
     spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
     storage = Storage(spawner)
     attempt_store = AttemptStore(storage, invocation.output_prefix, settings.limits.node_lost)
     logs = _log_directory(settings, identity, directory)
     loop = asyncio.get_running_loop()
     pod = Pod(
-        settings, invocation, identity, directory, logs, tree, spawner, storage, attempt_store, loop.create_future()
+        settings,
+        invocation,
+        cluster,
+        identity,
+        directory,
+        logs,
+        tree,
+        spawner,
+        storage,
+        attempt_store,
+        loop.create_future(),
     )
     loop.set_exception_handler(pod.on_loop_error)
     return pod, fault

@@ -13,10 +13,11 @@ from importlib import metadata
 from pathlib import Path
 
 from ..bundle import BundleError, Installed
-from ..early_variables.agent.scan import scan
+from ..early_variables.core.scan import scan
 from ..protocol.failure import Failed, Failure, setup_error
-from ..protocol.messages import MPI_LAUNCHER_INDEX, Ready
+from ..protocol.messages import Ready
 from ..protocol.steps import Step
+from ..protocol.workload import workload
 from ..storage.errors import StoreError
 from ..storage.outage import Outage, ride_out_async
 from ..system.logs import STDERR, STDOUT, ProcessLog, log
@@ -24,18 +25,16 @@ from . import gpu_count
 from .context import Pod
 from .launcher import RankLauncher
 
-RUNTIME_PACKAGES_VARIABLE = "_F_RUNTIME_PACKAGES"
 _COMPARED_PACKAGES = ("flytekitplugins-multigpu", "flytekit", "torch", "horovod")
-_RANK_MODULES = ("flytekit.bin.entrypoint", "flytekitplugins.multigpu.rank.entry")
 _FILESYSTEM_MODULES = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs"}
 
 
 async def prepare(pod: Pod, launcher: RankLauncher) -> Ready:
     """Raises Failed."""
-    hosts_ranks = pod.identity.index != MPI_LAUNCHER_INDEX
+    hosts_ranks = pod.identity.hosts_ranks
     installed = None
     # pip may need the bundle's files, and the fork server must import what pip installs.
-    if packages := os.environ.get(RUNTIME_PACKAGES_VARIABLE, "").split():
+    if packages := list(pod.invocation.runtime_packages):
         installed = await _install_bundle(pod)
         await _install_packages(pod, packages)
     _require(launcher, pod.identity.name)
@@ -60,7 +59,7 @@ async def prepare(pod: Pod, launcher: RankLauncher) -> Ready:
 
 async def _take_early_variables(pod: Pod) -> bool:
     """Gives every process what the task's module is sure to set for torch and NumPy. True if that changes any."""
-    module, function = pod.invocation.resolver_argument("task-module"), pod.invocation.resolver_argument("task-name")
+    module, function = pod.invocation.task_module, pod.invocation.task_function
     if module is None or pod.settings.job.launcher == "single":
         return False
     search_path = {**os.environ, **pod.code_environment}.get("PYTHONPATH", "").split(os.pathsep)
@@ -87,7 +86,7 @@ def _modules_to_preload(pod: Pod, launcher: RankLauncher, hosts_ranks: bool) -> 
     if not hosts_ranks:
         return list(launcher.preloaded_modules)
     filesystem = _FILESYSTEM_MODULES.get(pod.invocation.output_prefix.partition("://")[0])
-    return [*_RANK_MODULES, *filter(None, [filesystem]), *launcher.preloaded_modules, *launcher.task_modules]
+    return [workload().rank_entry, *filter(None, [filesystem]), *launcher.preloaded_modules, *launcher.task_modules]
 
 
 async def _install_bundle(pod: Pod) -> Installed | None:

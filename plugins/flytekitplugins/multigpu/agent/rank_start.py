@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 
+from ..protocol.workload import workload
 from ..system import caller
 from ..system.fork_server import LoadTask
 from ..system.logs import ProcessLog, log
 from ..system.spawner import ChildProcess
 from .context import Pod
-
-_RANK_ENTRY = "flytekitplugins.multigpu.rank.entry"
 
 
 async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> ChildProcess:
@@ -23,7 +22,7 @@ async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> C
     is_alone = pod.settings.job.launcher == "single"
     output = ProcessLog(f"rank {number}", pod.log_directory / f"rank-{number}.log", verbatim=is_alone)
     return await pod.spawner.start(
-        _RANK_ENTRY,
+        workload().rank_entry,
         f"rank-{number}",
         output,
         {**pod.code_environment, **environment},
@@ -35,7 +34,7 @@ async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> C
 
 async def _import_once(pod: Pod, rank_variables: tuple[str, ...], *, fresh: bool) -> None:
     """In each round anew, so that a restart finds nothing of the last round's in the module."""
-    if pod.invocation.resolver_argument("task-module") is None or not pod.tree.adopts_orphans:
+    if pod.invocation.task_module is None or not pod.tree.adopts_orphans:
         return
     request = LoadTask(pod.invocation.task_command, rank_variables)
     try:

@@ -66,6 +66,7 @@ class RankGroup:
                     shares_pod=start.assignment.slots > 1,
                     limits=pod.settings.limits,
                     report_only=pod.settings.report_only,
+                    has_checkpoints=pod.invocation.checkpoints is not None,
                 )
             )
             pod.background(self._attend(rank, rank.worker))
@@ -81,12 +82,12 @@ class RankGroup:
             if rank.worker and not rank.reported:
                 rank.worker.process.signal(signal.SIGTERM)
         grace = max(0.0, deadline - time.monotonic())
-        if stop_reason == "failed":
+        if stop_reason is StopReason.FAILED:
             grace = min(grace, GRACE_AFTER_FAILURE)
         if workers:
             await asyncio.wait([asyncio.ensure_future(worker.process.wait()) for worker in workers], timeout=grace)
         for rank in self.ranks:
-            if rank.worker and rank.worker.process.status is None and stop_reason != "failed":
+            if rank.worker and rank.worker.process.status is None and stop_reason is not StopReason.FAILED:
                 loss = "Its threads and exit handlers had ended" if rank.reported else "What it was saving is lost"
                 log.warning(f"Killing rank {rank.number}, which has not exited within `shutdown`. {loss}.")
 
@@ -145,6 +146,7 @@ class RankGroup:
             role="suspect" if status == -signal.SIGABRT else "cause",
             rank=rank.number,
             pod=name,
+            symptom=str(status),
         )
         if status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
             return replace(failure, remedy="the pod ran out of memory. Raise the task's memory limit, or use less.")

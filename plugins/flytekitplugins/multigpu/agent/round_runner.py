@@ -78,7 +78,7 @@ class RoundRunner:
         self.leaving = True
         self._pod.leave_deadline = time.monotonic() + self._pod.settings.limits.shutdown
         self._pod.send(m.Leaving())
-        self.stop("preempted")
+        self.stop(m.StopReason.PREEMPTED)
 
     def stop(self, stop_reason: m.StopReason) -> asyncio.Task[None]:
         """The first call of a round decides the manner."""
@@ -137,7 +137,7 @@ class RoundRunner:
         self._starting.clear()
         group, self._group = self._group, None
         if group:
-            if stop_reason == "preempted":
+            if stop_reason is m.StopReason.PREEMPTED:
                 log.info("Passing SIGTERM on to the ranks.")
             await group.stop(stop_reason, deadline)
         await self._pod.tree.sweep()

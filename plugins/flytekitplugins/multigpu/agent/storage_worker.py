@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import threading
@@ -13,8 +12,10 @@ from typing import Literal
 from .. import bundle
 from ..protocol import wire
 from ..protocol.messages import Verdict
+from ..protocol.workload import workload
 from ..report.core import publishing
 from ..storage import blobs, errors
+from ..storage.connections import load_libraries
 from ..system import child
 
 Operation = Literal["read", "read_all", "write", "create", "probe", "publish", "report", "install"]
@@ -72,40 +73,13 @@ def _read_all(prefix: str, _: str) -> str:
     return json.dumps({n: (data or b"").decode(errors="replace") for n, data in zip(names, contents, strict=True)})
 
 
-def _publish(output_prefix: str, text: str) -> None:
-    """The same verdict always gives the same file, so any pod may do this, any number of times."""
-    verdict = wire.decode_as(Verdict, text.encode())
-    name = "error.pb" if verdict.failure else verdict.outputs and verdict.outputs.file_name
-    with contextlib.suppress(errors.Refused):  # Without the right to list, S3 refuses to say that an object is absent.
-        # All survivors of a lost lead come here, and GCS takes one write a second to an object.
-        if not name or blobs.read(blobs.join(output_prefix, name)) is not None:
-            return
-    if failure := verdict.failure:
-        from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
-        from flyteidl.core.execution_pb2 import ExecutionError
-
-        error = ContainerError(
-            code=failure.code,
-            message=failure.text(),
-            kind=ContainerError.RECOVERABLE if failure.recoverable else ContainerError.NON_RECOVERABLE,
-            origin=ExecutionError.SYSTEM if failure.origin == "system" else ExecutionError.USER,
-            worker=failure.pod,
-        )
-        error.timestamp.GetCurrentTime()
-        blobs.write(blobs.join(output_prefix, "error.pb"), ErrorDocument(error=error).SerializeToString())
-    elif verdict.outputs:
-        if (data := blobs.read(verdict.outputs.uri)) is None:
-            raise errors.Missing(f"the task's outputs are gone from {verdict.outputs.uri}")
-        blobs.write(blobs.join(output_prefix, verdict.outputs.file_name), data)
-
-
 _OPERATIONS: dict[Operation, Callable[[str, str], str | None]] = {
     "read": _read,
     "read_all": _read_all,
     "write": lambda uri, text: blobs.write(uri, text.encode()),
     "create": lambda uri, text: blobs.create(uri, text.encode()).decode(errors="replace"),
     "probe": lambda prefix, _: blobs.probe(prefix),
-    "publish": _publish,
+    "publish": lambda prefix, text: workload().publish(prefix, wire.decode_as(Verdict, text.encode())),
     "report": publishing.publish,
     "install": lambda uri, dest_dir: json.dumps(asdict(bundle.install(uri, dest_dir or None))),
 }
@@ -118,8 +92,7 @@ def main(channel: child.Channel) -> None:
     log.propagate = False
     for request in channel:
         if isinstance(request, StorageRequest):
-            if blobs.local_path(request.uri) is None:
-                import flytekit  # noqa: F401  Its import is not safe from several threads at once.
+            load_libraries(request.uri)
             channel.send(StorageBegan(request.id))
             threading.Thread(target=_serve, args=(channel, request), daemon=True).start()
 

@@ -9,11 +9,12 @@ from typing import Any, Literal, get_args
 import click
 
 from .. import supervisor
-from ..adapters.flyte1.invocation import Invocation
+from ..adapters.clusters import CLUSTERS, Local
+from ..adapters.flyte1.invocation import parse
 from ..agent import main
-from ..features import SERVICES
+from ..features.agent import SERVICES
 from ..launchers import LAUNCHERS
-from ..settings.job import JobRequest, LauncherName, Layout, StartMethod
+from ..settings.job import JobRequest, StartMethod
 from ..settings.timeouts import Timeouts
 from ..settings.values import parse_names
 from ..system import caller
@@ -31,8 +32,8 @@ def _timeouts(context: click.Context, parameter: click.Parameter, given: tuple[s
 
 
 @click.command("pod", context_settings={"allow_interspersed_args": False})
-@click.option("--launcher", type=click.Choice(get_args(LauncherName)), required=True)
-@click.option("--layout", type=click.Choice(get_args(Layout)), default="single", help="The kind of Kubernetes job.")
+@click.option("--launcher", type=click.Choice(list(LAUNCHERS)), required=True)
+@click.option("--layout", type=click.Choice(list(CLUSTERS)), default="single", help="The kind of Kubernetes job.")
 @click.option("--min-pods", type=click.IntRange(min=1), default=1)
 @click.option("--max-pods", type=click.IntRange(min=1), default=1)
 @click.option("--spares", type=click.IntRange(min=0), default=0)
@@ -52,9 +53,11 @@ def command(task_command: tuple[str, ...], local_index: int | None, guard: bool,
     """Run as a pod's agent. Registering a task writes this command; nobody needs to type it."""
     job = JobRequest(**options)
     try:
-        invocation = Invocation.parse(task_command)
+        invocation = parse(task_command)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     os.environ[supervisor.VARIABLE] = supervisor.GUARD if guard else job.launcher
     caller.keep_from_children()
-    sys.exit(main.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, local_index))
+    kind = CLUSTERS[job.layout]
+    cluster = kind() if local_index is None else Local(local_index, is_one_pod=kind.is_one_pod)
+    sys.exit(main.run(job, invocation, LAUNCHERS[job.launcher], SERVICES, cluster))

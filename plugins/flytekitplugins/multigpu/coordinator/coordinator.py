@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..hangs.core.watch import HangWatch
 from ..health.core.gate import HealthGate
 from ..leftovers.core.rules import Review
@@ -15,7 +17,7 @@ from ..settings.platform import Settings
 from ..settings.values import format_duration
 from .forming import Forming
 from .restarts import RestartBudget
-from .round import Round
+from .round import CurrentRound, RoundState
 
 # How long a killed rank may take to disappear. Freeing a GPU's memory alone can take many seconds.
 KILL_TIMEOUT = 60.0
@@ -28,11 +30,13 @@ _LONGEST_NOTICE_GAP = 120.0
 class Coordinator:
     """Each public method takes the time and one event, and returns what to do about it."""
 
-    def __init__(self, settings: Settings, lead: m.Hello, now: float) -> None:
+    def __init__(
+        self, settings: Settings, lead: m.Hello, now: float, name_of: Callable[[int], str] = "number {}".format
+    ) -> None:
         self._settings = settings
         self._total_at = now + settings.limits.total
         self._last_tick = now
-        self.roster = Roster(settings.job)
+        self.roster = Roster(settings.job, lead.index, name_of)
         self.roster.add(lead, now)
         self._health_gate = HealthGate(settings, self.roster)
         self._leftovers = Review()
@@ -41,7 +45,7 @@ class Coordinator:
         self._next_notice = now + _FIRST_WAITING_NOTICE
         self._next_look = self._wake_at = now
         self._leavers: list[Member] = []
-        self._round: Round | None = None
+        self._round: CurrentRound | None = None
         self._rounds_opened = 0
         self._code: tuple[str, str | None] | None = None
         self._verdict: m.Verdict | None = None
@@ -101,7 +105,7 @@ class Coordinator:
         """Another pod took the lead for dead, and has stored the verdict."""
         self._verdict = self._stored = verdict
         self._forming = None
-        self._stop_round(now, "failed")
+        self._stop_round(now, m.StopReason.FAILED)
         return self._advance(now)
 
     def received(self, now: float, index: int, message: Message) -> list[Action]:
@@ -121,7 +125,7 @@ class Coordinator:
             self._on_leaving(now, member)
         elif self._round:
             self._on_round_message(now, self._round, member, message)
-        if self._round and self._round.watch and self._round.stop_reason is None:
+        if self._round and self._round.watch and self._round.state is RoundState.RUNNING:
             self._actions += self._round.watch.handle(now, index, message)
         if self._verdict is None:
             self._actions += self._health_gate.handle(now, index, message)
@@ -175,9 +179,9 @@ class Coordinator:
         round = self._round
         failure = diagnoses.preempted(member, round.unfinished_on(member.index) if round else ())
         is_lead = member is self.roster.lead
-        if round and round.stop_reason != "finished" and (is_lead or round.needs(member.index)):
+        if round and round.stop_reason is not m.StopReason.FINISHED and (is_lead or round.needs(member.index)):
             round.fail(failure, now)
-            self._stop_round(now, "preempted")
+            self._stop_round(now, m.StopReason.PREEMPTED)
         elif round:
             round.departures[member.index] = failure
         if is_lead:
@@ -191,14 +195,14 @@ class Coordinator:
         if round and member.index in {*round.assignments, round.rendezvous_host}:
             round.stopping.discard(member.index)
             failure = diagnoses.node_lost(member, round.unfinished_on(member.index), how)
-            if round.stop_reason != "finished" and round.needs(member.index):
+            if round.stop_reason is not m.StopReason.FINISHED and round.needs(member.index):
                 round.fail(failure, now)
                 return
             round.departures.setdefault(member.index, failure)
         if self._verdict is None and not member.leaving:
             self._actions.append(Log(f"{member.label} is gone: {how}", warning=True))
 
-    def _on_round_message(self, now: float, round: Round, member: Member, message: Message) -> None:
+    def _on_round_message(self, now: float, round: CurrentRound, member: Member, message: Message) -> None:
         if isinstance(message, m.Progressed):
             round.checkpointed = True
         elif isinstance(message, m.Finishing) and member.index in round.stopping:
@@ -212,7 +216,7 @@ class Coordinator:
         if (
             isinstance(message, m.Opened)
             and member.index == round.rendezvous_host
-            and not (round.watch or round.stop_reason)
+            and round.state is RoundState.OPENING
         ):
             self._start_ranks(now, round, message.rendezvous)
         elif isinstance(message, m.RankFinished) and round.hosts(member.index, message.rank):
@@ -223,7 +227,7 @@ class Coordinator:
             round.awaiting[message.rank] = message.what
         elif isinstance(message, m.FilesCollected) and round.collection:
             round.collection.collected(member.index, message.step)
-        elif isinstance(message, m.RoundFailed) and round.stop_reason != "finished":
+        elif isinstance(message, m.RoundFailed) and round.stop_reason is not m.StopReason.FINISHED:
             round.fail(message.failure, now)
         elif isinstance(message, m.Relay):
             if 0 <= message.position < len(round.assignments):
@@ -232,10 +236,10 @@ class Coordinator:
         elif isinstance(message, m.Stopped):
             round.stopping.discard(member.index)
 
-    def _tick_round(self, now: float, round: Round) -> None:
-        if round.stop_reason is None and round.watch and round.failure is None:
+    def _tick_round(self, now: float, round: CurrentRound) -> None:
+        if round.state is RoundState.RUNNING and round.watch and round.failure is None:
             self._actions += round.watch.tick(now)
-        elif round.stop_reason is None and not round.watch and now >= round.began + self._settings.limits.startup:
+        elif round.state is RoundState.OPENING and now >= round.began + self._settings.limits.startup:
             rendezvous_host = self.roster.members[round.rendezvous_host]
             round.fail(diagnoses.rendezvous_timeout(rendezvous_host, self._settings.limits.startup), now)
         elif now >= round.stop_deadline:
@@ -269,8 +273,8 @@ class Coordinator:
             self._actions.append(Wake(self._next_look))
         return False
 
-    def _advance_round(self, now: float, round: Round) -> None:
-        if round.stop_reason is None:
+    def _advance_round(self, now: float, round: CurrentRound) -> None:
+        if round.state is not RoundState.STOPPING:
             if round.may_convert or len(round.returned) < round.world_size or self._leftovers_allow(is_final=False):
                 self._actions += round.advance_outputs(now)
             if round.succeeded and self._leftovers_allow(is_final=True):
@@ -280,8 +284,8 @@ class Coordinator:
             elif round.failure is None and (objection := self._leftovers.objection(now)):
                 round.fail(objection, now)
             if round.cause_is_known(now, self._settings.limits.shutdown):
-                self._stop_round(now, "failed")
-        if round.stop_reason is None or round.stopping:
+                self._stop_round(now, m.StopReason.FAILED)
+        if round.state is not RoundState.STOPPING or round.stopping:
             return
         self._round = None
         failure = round.diagnosis()
@@ -320,7 +324,7 @@ class Coordinator:
         # horovodrun runs on the lead; torch expects its store beside rank 0.
         rendezvous_host = self.roster.lead if self._settings.job.launcher == "horovod" else chosen[0]
         self._forming = None
-        self._round = round = Round(
+        self._round = round = CurrentRound(
             self._rounds_opened,
             {assignment.index: assignment for assignment in assignments},
             rendezvous_host.index,
@@ -337,7 +341,7 @@ class Coordinator:
             )
         )
 
-    def _start_ranks(self, now: float, round: Round, rendezvous: m.Rendezvous) -> None:
+    def _start_ranks(self, now: float, round: CurrentRound, rendezvous: m.Rendezvous) -> None:
         assignments = tuple(round.assignments.values())
         self._leftovers.round_started(now, round.number)
         round.watch = HangWatch(self._settings, round.number, assignments, now, self._total_at)
@@ -352,7 +356,7 @@ class Coordinator:
 
     def _stop_round(self, now: float, stop_reason: m.StopReason) -> None:
         round = self._round
-        if round is None or round.stop_reason is not None:
+        if round is None or round.state is RoundState.STOPPING:
             return
         round.stop_reason = stop_reason
         round.stopping = {*round.assignments, round.rendezvous_host} & self.roster.members.keys()
@@ -367,7 +371,7 @@ class Coordinator:
         round = self._round
         self._leavers = [member for member in self._leavers if self.roster.members.get(member.index) is member]
         for member in {member.index: member for member in self._leavers}.values():
-            if not (round and round.stop_reason and member.index in round.assignments):
+            if not (round and round.state is RoundState.STOPPING and member.index in round.assignments):
                 self._actions.append(Send(member.index, m.Dismiss("it got SIGTERM")))
                 self._actions.append(Disconnect(member.index))
                 self.roster.remove(member, "it got SIGTERM")
@@ -380,7 +384,7 @@ class Coordinator:
         self._verdict = m.Verdict(failure, outputs)
         self._forming = None
         self._actions.append(Store(self._verdict))
-        self._stop_round(now, "failed" if failure else "finished")
+        self._stop_round(now, m.StopReason.FAILED if failure else m.StopReason.FINISHED)
 
     def _drain(self) -> list[Action]:
         actions, self._actions = self._actions, []

@@ -58,6 +58,4 @@ class RestartBudget:
 
 
 def _signature(failure: Failure) -> tuple[object, ...]:
-    # A hang's summary holds a measured duration, which differs each time.
-    wording = "" if failure.code == "RankHung" else failure.summary
-    return failure.code, failure.rank, failure.location, wording
+    return failure.code, failure.rank, failure.pod, failure.location, failure.symptom

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Set
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from ..hangs.core.watch import HangWatch
 from ..outputs.core.collection import Collection
@@ -17,8 +18,21 @@ from ..protocol.messages import AllReturned, HeldOutputs, PodAssignment, RankFin
 WAIT_FOR_CAUSE = 5.0
 
 
+class RoundState(Enum):
+    """A round goes through these in order, and can go to STOPPING from any. It is over when every pod has stopped."""
+
+    OPENING = auto()
+    """One pod opens the rendezvous."""
+    RUNNING = auto()
+    """The ranks run, and later the pods store returned files. After a failure it stays so until the cause is known."""
+    STOPPING = auto()
+    """The pods have been told to stop. A failure may still yield to its cause, but no rank can finish."""
+
+
 @dataclass
-class Round:
+class CurrentRound:
+    """The coordinator's knowledge of the round that is under way."""
+
     number: int
     assignments: dict[int, PodAssignment]
     rendezvous_host: int
@@ -50,6 +64,10 @@ class Round:
         self.world_size = sum(assignment.slots for assignment in self.assignments.values())
 
     @property
+    def state(self) -> RoundState:
+        return RoundState.STOPPING if self.stop_reason else RoundState.RUNNING if self.watch else RoundState.OPENING
+
+    @property
     def succeeded(self) -> bool:
         is_collected = self.collection.is_complete if self.collection else self.files is None
         return self.failure is None and len(self.finished) == self.world_size and is_collected
@@ -69,7 +87,7 @@ class Round:
         return collects or bool(self.unfinished_on(index)) or (index == self.rendezvous_host and self.watch is None)
 
     def finish(self, result: RankFinished) -> None:
-        if self.stop_reason is None and result.rank not in self.failed:
+        if self.state is not RoundState.STOPPING and result.rank not in self.failed:
             self.finished.add(result.rank)
             self.returned.add(result.rank)
             self.awaiting.pop(result.rank, None)
@@ -110,13 +128,13 @@ class Round:
         if self.failure is None or ROLES.index(failure.role) > ROLES.index(self.failure.role):
             self.failure = failure
 
-    def cause_is_known(self, now: float, patience: float) -> bool:
-        """When most ranks have lost a peer, the few that say nothing are probably it, and get `patience`."""
+    def cause_is_known(self, now: float, timeout: float) -> bool:
+        """When most ranks have lost a peer, the few that say nothing are probably it, and get `timeout`."""
         if self.failure is None:
             return False
         unheard = self.world_size - len(self.finished) - len(self.failed)
         few = self.failure.role == "bystander" and unheard <= len(self.failed)
-        wait = max(WAIT_FOR_CAUSE, patience) if few else WAIT_FOR_CAUSE
+        wait = max(WAIT_FOR_CAUSE, timeout) if few else WAIT_FOR_CAUSE
         return self.failure.role == "cause" or unheard <= 0 or now >= self.first_failed_at + wait
 
     def _pods_of(self, ranks: Set[int]) -> list[str]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from .agent.service import Service
-from .checkpoints.agent.service import Checkpointing
-from .early_variables.agent.service import EarlyVariables
-from .hangs.agent.service import Watching
-from .health.agent.service import Checking
-from .leftovers.agent.service import Leftovers
-from .outputs.agent.service import Collecting
-from .report.agent.service import Reporting
+from ..agent.service import Service
+from ..checkpoints.agent.service import Checkpointing
+from ..early_variables.agent.service import EarlyVariables
+from ..hangs.agent.service import Watching
+from ..health.agent.service import Checking
+from ..leftovers.agent.service import Leftovers
+from ..outputs.agent.service import Collecting
+from ..report.agent.service import Reporting
 
 SERVICES: tuple[type[Service], ...] = (
     Watching,

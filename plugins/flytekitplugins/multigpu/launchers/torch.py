@@ -10,6 +10,7 @@ from ..agent.context import Pod
 from ..agent.launcher import RankLauncher
 from ..protocol.failure import Failed, setup_error
 from ..protocol.messages import Open, Rendezvous, Start
+from ..protocol.workload import workload
 from ..settings.platform import Settings
 from ..system.logs import ProcessLog
 from . import defaults, torch_store
@@ -51,7 +52,7 @@ class TorchLauncher(RankLauncher):
             "ROLE_NAME": "default",
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": start.world_size,
-            "TORCHELASTIC_RUN_ID": os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", "none"),
+            "TORCHELASTIC_RUN_ID": workload().names()[1] or "none",
             "TORCHELASTIC_RESTART_COUNT": start.restarts,
             "TORCHELASTIC_MAX_RESTARTS": pod.settings.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": True,

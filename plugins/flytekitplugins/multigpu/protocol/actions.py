@@ -50,26 +50,26 @@ class Finish:
 
 
 @dataclass(frozen=True)
-class Event:
+class ReportAction:
     """Something for the report that no message says. There is nothing to carry out."""
 
 
 @dataclass(frozen=True)
-class PodGone(Event):
+class PodGone(ReportAction):
     index: int
     how: str
     silence: float = 0.0
 
 
 @dataclass(frozen=True)
-class Diagnosed(Event):
+class Diagnosed(ReportAction):
     """Why the round is being stopped. Comes again once its ranks are gone, when more may be known."""
 
     failure: Failure
 
 
 @dataclass(frozen=True)
-class Stalled(Event):
+class Stalled(ReportAction):
     """A hang is past its limit. Under `report_only` the round goes on."""
 
     failure: Failure
@@ -78,4 +78,4 @@ class Stalled(Event):
     lasted: float
 
 
-Action = Send | Disconnect | Log | Wake | Store | Finish | Event
+Action = Send | Disconnect | Log | Wake | Store | Finish | ReportAction

@@ -35,6 +35,8 @@ class Failure:
     rank: int | None = None
     pod: str = ""
     notes: tuple[str, ...] = ()
+    symptom: str = ""
+    """Equal for failures of one code and place that are the same fault: a signal, or a digest of an exception."""
     charged: bool = True
     """Whether the restart counts against `max_restarts`. Whoever clears it must bound the repeats."""
 

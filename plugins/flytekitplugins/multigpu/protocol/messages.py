@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Literal
 
 from .failure import Failure
@@ -10,7 +11,6 @@ from .wire import Message
 
 # Raise this when pods of two releases could misunderstand each other. `Hello` itself must stay readable.
 PROTOCOL = 2
-MPI_LAUNCHER_INDEX = -1
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,10 @@ class RoundFailed(Message):
     failure: Failure
 
 
-StopReason = Literal["finished", "failed", "preempted"]
+class StopReason(str, Enum):
+    FINISHED = "finished"
+    FAILED = "failed"
+    PREEMPTED = "preempted"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..settings.job import LauncherName
 from ..settings.timeouts import Limits
 from .wire import Message
 
@@ -14,6 +13,13 @@ IN_RANK_VARIABLE = "_FLYTE_MULTIGPU_RANK"
 EXCEPTIONS_VARIABLE = "_FLYTE_MULTIGPU_EXCEPTIONS"
 # A file in rank 0's directory, which the agent removes when rank 0 may convert its outputs.
 OTHERS_AT_WORK = "others-at-work"
+
+
+@dataclass(frozen=True)
+class CredentialsSet(Message):
+    """Goes no further than the rank's own agent."""
+
+    values: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class RankAssignment(Message):
     rank: int
     world_size: int
     pod: str
-    launcher: LauncherName
+    launcher: str
     command: tuple[str, ...]
     output_prefix: str
     held_outputs_uri: str
@@ -36,3 +42,4 @@ class RankAssignment(Message):
     shares_pod: bool
     limits: Limits
     report_only: bool
+    has_checkpoints: bool = False

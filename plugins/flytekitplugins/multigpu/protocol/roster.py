@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..settings.job import JobRequest
 from .failure import Failure
-from .messages import MPI_LAUNCHER_INDEX, Heartbeat, Hello, PodAssignment, Ready
+from .messages import Heartbeat, Hello, PodAssignment, Ready
 
 LOOPBACK = "127.0.0.1"
 
@@ -38,17 +39,13 @@ class Member:
         return self.ready is not None and self.unfit is None and not self.leaving
 
 
-def lead_index(job: JobRequest) -> int:
-    return MPI_LAUNCHER_INDEX if job.layout == "mpi" else 0
-
-
-def lead_name(job: JobRequest, worker_name: str) -> str:
-    return worker_name.rpartition("-worker-")[0] + ("-launcher" if job.layout == "mpi" else "-worker-0")
-
-
 class Roster:
-    def __init__(self, job: JobRequest) -> None:
-        self.lead_index = lead_index(job)
+    def __init__(
+        self, job: JobRequest, lead_index: int = 0, name_of: Callable[[int], str] = "number {}".format
+    ) -> None:
+        """`name_of` gives the name of a pod that has not connected."""
+        self.lead_index = lead_index
+        self._name_of = name_of
         self.indexes = range(job.pods)
         self.members: dict[int, Member] = {}
         self.last_steps: dict[int, str] = {}
@@ -91,10 +88,7 @@ class Roster:
         return [member for member in self.hosts() if member.usable]
 
     def name_of(self, index: int) -> str:
-        if index in self.members:
-            return self.members[index].name
-        job_name = self.lead.name.removesuffix("-launcher").removesuffix("-worker-0")
-        return f"{job_name}-worker-{index}"
+        return self.members[index].name if index in self.members else self._name_of(index)
 
     def step_of(self, index: int) -> str:
         if index in self.members:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import json
 import types
@@ -66,7 +67,7 @@ def _checked(kind: type[T], value: object) -> T:
 
 @functools.cache
 def _converter(hint: Any) -> Callable[[Any], Any]:
-    """Supports str, int, float, bool, dataclasses, `X | None`, `tuple[X, ...]`, `dict[str, X]` and Literal."""
+    """For str, int, float, bool, dataclasses, `X | None`, `tuple[X, ...]`, `dict[str, X]`, Literal and enums."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         (present,) = (_converter(argument) for argument in arguments if argument is not type(None))
@@ -83,6 +84,8 @@ def _converter(hint: Any) -> Callable[[Any], Any]:
         hints = typing.get_type_hints(hint)
         known = {field.name: _converter(hints[field.name]) for field in dataclasses.fields(hint)}
         return lambda value: hint(**{k: known[k](v) for k, v in _checked(dict, value).items() if k in known})
+    if isinstance(hint, type) and issubclass(hint, enum.Enum):
+        return hint
     if hint is float:
         return lambda value: float(value) if type(value) is int else _checked(float, value)
     return functools.partial(_checked, hint)

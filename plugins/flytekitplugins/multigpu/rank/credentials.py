@@ -5,18 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ..protocol import wire
-from . import sources
-
-
-@dataclass(frozen=True)
-class CredentialsSet(wire.Message):
-    """From a rank to its own agent, and no further."""
-
-    values: tuple[str, ...]
+from ..protocol.rank_messages import CredentialsSet
+from ..redaction import sources
 
 
 def report_credentials(send: Callable[[wire.Message], None]) -> None:

@@ -1,4 +1,4 @@
-"""A rank: flytekit's own entry point, with its outcome reported to the agent instead of to Flyte."""
+"""A rank's life: it runs the task, and reports the outcome to its agent."""
 
 from __future__ import annotations
 
@@ -6,49 +6,45 @@ import contextlib
 import faulthandler
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from ..adapters.flyte1 import surroundings
-from ..adapters.flyte1.execution import Execution, FlytekitRun
-from ..checkpoints.rank import agent_session, horovod
-from ..hangs.rank import assembly as watching
-from ..leftovers.rank import watching as leftovers
-from ..outputs.rank.returned import ReturnValue
 from ..protocol.failure import Failure
 from ..protocol.messages import RankAwaits, RankFinished, RoundFailed
 from ..protocol.rank_messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
-from ..redaction.rank_variables import report_credentials
 from ..system import frames
 from ..system.child import Channel
 from . import errors, local_exception, threads
+from .credentials import report_credentials
 from .sigterm import SigtermRecord
+from .task_run import Execution, RankHooks, TaskRun
 
 
-def main(channel: Channel) -> None:
+def run(
+    channel: Channel,
+    make_task: Callable[[RankAssignment, Channel], TaskRun],
+    install_features: Callable[[RankAssignment, Channel], RankHooks],
+) -> None:
     assignment = channel.receive(RankAssignment)
     os.environ[IN_RANK_VARIABLE] = str(assignment.rank)
-    surroundings.install(assignment, channel)
+    task = make_task(assignment, channel)
     report_credentials(channel.send)
     faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
     sigterm = SigtermRecord()
-    agent_session.install(assignment, channel)
-    horovod.install(assignment, channel)
-    on_return = watching.install(assignment, channel)
-    value = ReturnValue(assignment, channel)
-    note_failure = leftovers.install(assignment)
-    execution = FlytekitRun(assignment, value, on_return).run()
+    hooks = install_features(assignment, channel)
+    execution = task.run(hooks.function_ended)
     if execution.finished and not sigterm.received:
         threads.wait(assignment, channel)
         channel.send(RankFinished(assignment.round, assignment.rank, execution.outputs, execution.files))
         channel.send(RankAwaits(assignment.round, assignment.rank, "its exit handlers"))
         threads.run_exit_handlers()
-        value.flush_open_files()
+        task.exit_handlers_ended()
     if execution.finished and not sigterm.received:
         channel.send(ExitHandlersEnded())
     else:
         # Sent before the exit handlers run: they can hang, and they close sockets that bystanders then complain of.
         failure = _failure(assignment, execution)
-        note_failure(execution.error, failure.restartable)
+        hooks.failed(execution.error, failure.restartable)
         local_exception.leave(assignment, execution.error, failure)
         if errors.is_bystanders(execution.error):
             _print_briefly(failure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import traceback
 from collections.abc import Iterator
@@ -68,7 +69,9 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
     who = f"rank {assignment.rank} on pod {assignment.pod}"
     trace = "".join(traceback.format_exception(error))
     plain = as_flyte_saw_it or Failure("USER:RuntimeError", "", detail=trace, recoverable=False)
-    failure = replace(plain, location=location_of(error), rank=assignment.rank, pod=assignment.pod)
+    first_line = _text_of(error).partition("\n")[0]
+    symptom = hashlib.sha256(ascii((type(error).__name__, first_line)).encode()).hexdigest()[:8]
+    failure = replace(plain, location=location_of(error), rank=assignment.rank, pod=assignment.pod, symptom=symptom)
     if isinstance(error, SystemExit):
         return replace(
             failure,
@@ -79,7 +82,6 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
             restartable=True,
             role="bystander" if is_communication_error(error) else "cause",
         )
-    first_line = _text_of(error).partition("\n")[0]
     failure = replace(failure, summary=f"{who} raised {type(error).__name__}" + (first_line and f": {first_line}"))
     if is_bystanders(error):
         remedy = "no rank failed for a reason of its own, so check the network between the pods."

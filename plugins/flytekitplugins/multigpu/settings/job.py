@@ -7,8 +7,6 @@ from typing import Literal
 
 from .timeouts import Timeouts
 
-LauncherName = Literal["horovod", "torch", "single"]
-Layout = Literal["single", "pytorch", "mpi"]
 StartMethod = Literal["forkserver", "fork", "spawn"]
 
 AGENT_COMMAND = ("flyte-multigpu", "pod")
@@ -23,8 +21,10 @@ MAX_RANKS_PER_POD = 256
 class JobRequest:
     """None means that the author left the choice to the platform."""
 
-    launcher: LauncherName
-    layout: Layout = "single"
+    launcher: str
+    """A key of `launchers.LAUNCHERS`."""
+    layout: str = "single"
+    """A key of `adapters.clusters.CLUSTERS`."""
     min_pods: int = 1
     max_pods: int = 1
     spares: int = 0

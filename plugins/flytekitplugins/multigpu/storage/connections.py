@@ -1,21 +1,21 @@
-"""Finds the store for an address. A remote one is set up by flytekit, because bare fsspec lacks Flyte's settings."""
+"""Finds the store for an address. The Workload sets up a remote one, because bare fsspec lacks its settings."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ..protocol.workload import workload
 from .errors import Refused
 from .folder import Folder
 from .store import Store, classified
 from .streams import Streams
 
 _stores: dict[tuple[object, ...], Store] = {}
-_connecting = threading.RLock()  # Also, flytekit's import is not safe from several threads at once.
+_connecting = threading.RLock()  # Also, the SDK's import is not safe from several threads at once.
 
 
 def is_local(uri: str) -> bool:
@@ -28,7 +28,7 @@ def store_for(uri: str) -> Iterator[Store]:
     if not uri:
         raise Refused("the address is empty")
     with classified(), _connecting:
-        key = (os.getpid(), *(() if is_local(uri) else (uri.partition("://")[0], _file_access().data_config)))
+        key = (os.getpid(), *(() if is_local(uri) else (uri.partition("://")[0], workload().store_settings())))
         store = _stores.get(key) or _stores.setdefault(key, _connect(uri))
     try:
         yield store
@@ -39,7 +39,8 @@ def store_for(uri: str) -> Iterator[Store]:
 
 def new_filesystem(uri: str, *, anonymous: bool = False) -> Any:
     """An fsspec file system that shares neither credentials nor a cache with any other."""
-    filesystem = _file_access().get_filesystem_for_path(uri, anonymous=anonymous, skip_instance_cache=True)
+    with _connecting:
+        filesystem = workload().filesystem(uri, anonymous=anonymous)
     if uri.startswith(("s3://", "s3a://")):
         from .s3 import configure
 
@@ -67,16 +68,11 @@ def _connect(uri: str) -> Store:
     return Streams(filesystem)
 
 
-def _file_access() -> Any:
-    with _connecting:
-        was_collecting = gc.isenabled()
-        gc.disable()  # The import makes much that lives on and little garbage, so collecting only slows it.
-        try:
-            from flytekit.core.data_persistence import default_local_file_access_provider
-        finally:
-            if was_collecting:
-                gc.enable()
-    return default_local_file_access_provider
+def load_libraries(uri: str) -> None:
+    """For a process that is about to use the store from threads, or under a deadline."""
+    if not is_local(uri):
+        with _connecting:
+            workload().store_settings()
 
 
 def _unlock_in_child() -> None:

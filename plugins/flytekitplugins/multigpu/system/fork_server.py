@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..protocol import wire
+from ..protocol.workload import workload
 from . import child
 
 _FDS_PER_PROCESS = 4
@@ -200,9 +201,8 @@ def _apply(environment: dict[str, str]) -> None:
 
 
 def _reseed(*, everything: bool) -> None:
-    """Python reseeds `random` by itself. Unless flytekit's is reseeded, ranks overwrite each other's files."""
-    if flytekit_random := sys.modules.get("flytekit.interfaces.random"):
-        flytekit_random.random.seed()
+    """Python reseeds `random` by itself."""
+    workload().reseed()
     if everything and (numpy_random := sys.modules.get("numpy.random")):
         numpy_random.seed()
     if everything and (torch := sys.modules.get("torch")):

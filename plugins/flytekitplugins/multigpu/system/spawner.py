@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from .. import supervisor
+from ..protocol.workload import workload
 from . import caller, child, fork_server
 from .fork_client import ForkClient
 from .link import Link
 from .logs import STDERR, STDOUT, ProcessLog, log
 from .processes import Process, ProcessTree
 
-_TASK_SERVER = "flytekitplugins.multigpu.adapters.flyte1.task_server"
 _READ_AT_START_UP = {"sitecustomize", "usercustomize"}
 
 
@@ -107,7 +107,9 @@ class Spawner:
             self.task_server = None
             await previous.close()
         with _descriptors(ProcessLog("import")) as (ours, fds):
-            await self._create(fork_server.Fork(_TASK_SERVER, "task-server", dict(environment)), fds, fresh=fresh)
+            await self._create(
+                fork_server.Fork(workload().task_server_entry, "task-server", dict(environment)), fds, fresh=fresh
+            )
         self.task_server = ForkClient(self._tree, ours)
         if unsafe := (await self.task_server.prepare(request)).unsafe:
             await self.task_server.close()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..settings.job import MAX_PODS, MAX_RANKS_PER_POD, JobRequest, LauncherName, StartMethod
+from ..settings.job import MAX_PODS, MAX_RANKS_PER_POD, JobRequest, StartMethod
 from ..settings.platform import DEFAULT_MAX_RESTARTS
 from ..settings.timeouts import Timeouts, to_seconds
 
@@ -37,7 +37,7 @@ class Supervision:
         """Raises ValueError for a field that cannot be honoured."""
         raise NotImplementedError
 
-    def _request(self, launcher: LauncherName, **choices: Any) -> JobRequest:
+    def _request(self, launcher: str, **choices: Any) -> JobRequest:
         if not isinstance(self.timeouts, Timeouts | None):
             raise ValueError(f"timeouts must be a Timeouts, such as Timeouts(hang=60), not {self.timeouts!r}")
         if not isinstance(self.report_only, bool | None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -12,8 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from flytekit.bin import entrypoint
 from flytekit.core.checkpointer import SyncCheckpoint
 
+from ... import supervisor
 from ...checkpoints.core import files
 from ...checkpoints.core.attempts import Attempt
 from ...checkpoints.core.format import File, Listing, Unusable
@@ -21,14 +24,29 @@ from ...checkpoints.core.messages import transfer_limit
 from ...checkpoints.core.series import FlyteSeries
 from ...checkpoints.core.transfer import Transfer
 from ...checkpoints.rank.session import carry_out
+from ...protocol.messages import Progressed, Resumed
 from ...protocol.rank_messages import RankAssignment
 from ...sections import slow_section
 from ...storage import blobs
 from ...storage.errors import StoreError
+from ...system.child import Channel
+from .invocation import parse
 
 T = TypeVar("T")
 
 _RENEWAL_INTERVAL = 10.0
+
+
+def install(assignment: RankAssignment, channel: Channel) -> None:
+    """Makes the entry point give the task a RankCheckpoint."""
+    prefixes = parse(assignment.command).checkpoints
+    if prefixes is None or supervisor.is_guard():  # The guard restarts nothing in place, and changes only the limits.
+        return
+    if not hasattr(entrypoint, "SyncCheckpoint"):
+        print("With this flytekit, `current_context().checkpoint` does not follow restarts in place.", file=sys.stderr)
+    entrypoint.SyncCheckpoint = lambda *args, **kwargs: RankCheckpoint(
+        Attempt(*prefixes), assignment, lambda: channel.send(Progressed()), lambda: channel.send(Resumed())
+    )
 
 
 class RankCheckpoint(SyncCheckpoint):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import os
 import sys
@@ -27,46 +26,46 @@ from ...protocol.failure import Failure
 from ...protocol.messages import HeldOutputs, ReturnedFiles
 from ...protocol.rank_messages import RankAssignment
 from ...rank.errors import is_bystanders
+from ...rank.task_run import Execution
 from ...storage import blobs
-from . import inputs
+from ...system.child import Channel
+from . import checkpoint, inputs, surroundings
+from .file_types import FlyteFileTypes
+from .invocation import is_mapped
 from .transfers import Transfers
 
 _RESULT_FILES = ("outputs.pb", "futures.pb")
 
 
-@dataclasses.dataclass
-class Execution:
-    """How flytekit's entry point ended."""
-
-    finished: bool = False
-    outputs: HeldOutputs | None = None
-    files: ReturnedFiles | None = None
-    error: BaseException | None = None
-    error_document: Failure | None = None
-
-
 class FlytekitRun:
-    def __init__(self, assignment: RankAssignment, value: ReturnValue, on_return: Callable[[], None]) -> None:
-        """`on_return` is called when the task's function has ended, before its outputs are stored."""
+    """A rank's `TaskRun`: flytekit's own entry point, with its results kept from Flyte."""
+
+    def __init__(self, assignment: RankAssignment, channel: Channel) -> None:
+        surroundings.install(assignment, channel)
         self._assignment = assignment
-        self._value = value
+        self._channel = channel
+        self._value = ReturnValue(assignment, channel, FlyteFileTypes())
         self._transfers = Transfers(assignment.limits)
-        self._on_return = on_return
-        self._inputs = inputs.install(assignment)
+        self._on_return: Callable[[], None] = lambda: None
         self._execution = Execution()
         self._dispatched = self._is_converting = False
         self._results: dict[str, Any] = {}
         """What flytekit would have written for Flyte, by file name."""
 
-    def run(self) -> Execution:
+    def exit_handlers_ended(self) -> None:
+        self._value.flush_open_files()
+
+    def run(self, on_function_end: Callable[[], None]) -> Execution:
+        self._on_return = on_function_end
+        self._inputs = inputs.install(self._assignment)
+        checkpoint.install(self._assignment, self._channel)
         self._hook_dispatch()
         self._hook_results()
         self._transfers.hook_flytekit(self._on_upload)
         self._hook_tracebacks()
         logging.getLogger("flytekit").addFilter(self._is_worth_logging)
         name, *arguments = sys.argv = list(self._assignment.command)
-        is_map = os.path.basename(name) == "pyflyte-map-execute"
-        command = entrypoint.map_execute_task_cmd if is_map else entrypoint.execute_task_cmd
+        command = entrypoint.map_execute_task_cmd if is_mapped(sys.argv) else entrypoint.execute_task_cmd
         pid = os.getpid()
         try:
             command.main(arguments, prog_name=name, standalone_mode=False)
@@ -222,20 +221,6 @@ class FlytekitRun:
 def _is_engine_directory(path: object) -> bool:
     state = FlyteContextManager.current_context().execution_state
     return bool(state) and str(path) == str(state.engine_dir)
-
-
-def replace_checkpoint(make: Callable[[], Any]) -> None:
-    """Makes the entry point take `current_context().checkpoint` from `make`."""
-    if hasattr(entrypoint, "SyncCheckpoint"):
-        entrypoint.SyncCheckpoint = lambda *args, **kwargs: make()
-    else:
-        print("With this flytekit, `current_context().checkpoint` does not follow restarts in place.", file=sys.stderr)
-
-
-def checkpoint_prefixes() -> tuple[str | None, str | None]:
-    """The running task's and the previous attempt's, in a process that has no agent to tell it."""
-    checkpoint = getattr(FlyteContextManager.current_context().user_space_params, "_checkpoint", None)
-    return getattr(checkpoint, "_checkpoint_dest", None), getattr(checkpoint, "_checkpoint_src", None)
 
 
 def _as_failure(error: Any) -> Failure:

@@ -4,42 +4,53 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ...agent.invocation import Invocation
 from ...bundle import FastExecute
+from ...protocol.workload import CheckpointPrefixes
 from ...settings.job import EXECUTE_COMMANDS
 
+_RUNTIME_PACKAGES = "_F_RUNTIME_PACKAGES"
+_FAIL_ON_ERROR = "FLYTE_FAIL_ON_ERROR"
 
-@dataclass(frozen=True)
-class Invocation:
-    fast_execute: FastExecute | None
-    launcher_command: tuple[str, ...]
-    task_command: tuple[str, ...]
 
-    @classmethod
-    def parse(cls, command: Sequence[str]) -> Invocation:
-        """Raises ValueError."""
-        fast_execute, rest = FastExecute.split(list(command))
-        start = next((at for at, word in enumerate(rest) if os.path.basename(word) in EXECUTE_COMMANDS), None)
-        if start is None:
-            raise ValueError(f"the command after `--` must run {' or '.join(EXECUTE_COMMANDS)}")
-        task_command = fast_execute.command(rest[start:]) if fast_execute else rest[start:]
-        invocation = cls(fast_execute, tuple(rest[:start]), tuple(task_command))
-        if invocation.option("--output-prefix") is None:
-            raise ValueError("the task's command has no --output-prefix")
-        return invocation
+def parse(command: Sequence[str]) -> Invocation:
+    """Raises ValueError."""
+    fast_execute, rest = FastExecute.split(list(command))
+    start = next((at for at, word in enumerate(rest) if os.path.basename(word) in EXECUTE_COMMANDS), None)
+    if start is None:
+        raise ValueError(f"the command after `--` must run {' or '.join(EXECUTE_COMMANDS)}")
+    task_command = fast_execute.command(rest[start:]) if fast_execute else rest[start:]
+    outputs, checkpoints = _option(task_command, "--output-prefix"), _option(task_command, "--checkpoint-path")
+    if outputs is None:
+        raise ValueError("the task's command has no --output-prefix")
+    # The number at the end of a map task's output prefix need not be the attempt's.
+    previous, numbered = _option(task_command, "--prev-checkpoint"), None if is_mapped(task_command) else outputs
+    return Invocation(
+        tuple(task_command),
+        outputs,
+        launcher_command=tuple(rest[:start]),
+        fast_execute=fast_execute,
+        raw_output_prefix=_option(task_command, "--raw-output-data-prefix"),
+        checkpoints=CheckpointPrefixes(checkpoints, previous, numbered) if checkpoints else None,
+        task_module=_after(task_command, "task-module"),
+        task_function=_after(task_command, "task-name"),
+        runtime_packages=tuple(os.environ.get(_RUNTIME_PACKAGES, "").split()),
+        fails_on_error=os.environ.get(_FAIL_ON_ERROR, "").lower() in ("true", "t", "1"),
+        agent_only_variables=(_RUNTIME_PACKAGES, _FAIL_ON_ERROR),
+    )
 
-    @property
-    def output_prefix(self) -> str:
-        return self.option("--output-prefix") or ""
 
-    def resolver_argument(self, name: str) -> str | None:
-        """The word after `name`, such as "task-module". None where the task's resolver has no such argument."""
-        words = self.task_command
-        return words[words.index(name) + 1] if name in words[:-1] else None
+def is_mapped(task_command: Sequence[str]) -> bool:
+    return os.path.basename(task_command[0]) == "pyflyte-map-execute"
 
-    def option(self, name: str) -> str | None:
-        """The value of one of pyflyte-execute's options. None where Flyte left it empty or unrendered."""
-        words = [part for word in self.task_command for part in (word.split("=", 1) if word[:2] == "--" else [word])]
-        value = words[words.index(name) + 1] if name in words[:-1] else ""
-        return None if value in ("", '""') or value.startswith("{{") else value
+
+def _after(words: Sequence[str], name: str) -> str | None:
+    return words[words.index(name) + 1] if name in words[:-1] else None
+
+
+def _option(task_command: Sequence[str], name: str) -> str | None:
+    """None where Flyte left it empty or unrendered."""
+    words = [part for word in task_command for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    value = _after(words, name) or ""
+    return None if value in ("", '""') or value.startswith("{{") else value

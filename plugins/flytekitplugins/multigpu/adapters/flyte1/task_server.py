@@ -18,7 +18,7 @@ from ...early_variables.core import names
 from ...protocol.rank_messages import IN_RANK_VARIABLE
 from ...system import fork_server
 from ...system.child import Channel
-from .invocation import Invocation
+from .invocation import parse
 
 _LIBRARY_DIRECTORIES = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 
@@ -30,17 +30,17 @@ def main(channel: Channel) -> None:
 
 def _load(request: fork_server.LoadTask) -> str:
     """Returns why each rank must import the module for itself, if it must."""
-    invocation = Invocation.parse(request.command)
+    invocation = parse(request.command)
     sys.argv = list(request.command)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     os.environ[IN_RANK_VARIABLE] = ""  # So `checkpoints` refuses to work here, where it has no agent to ask.
     variables, has_libraries = names.among(os.environ), any(name in sys.modules for name in names.LIBRARIES)
     try:
-        with entrypoint.setup_execution(invocation.option("--raw-output-data-prefix"), invocation.output_prefix):
+        with entrypoint.setup_execution(invocation.raw_output_prefix, invocation.output_prefix):
             threads, native_threads = set(threading.enumerate()), psutil.Process().num_threads()
             with _noting_look_ups() as looked_up:
-                importlib.import_module(invocation.resolver_argument("task-module") or "")
+                importlib.import_module(invocation.task_module or "")
     except BaseException as error:
         return f"it raised {type(error).__name__} outside a rank"
     if own := looked_up.intersection(request.rank_variables):

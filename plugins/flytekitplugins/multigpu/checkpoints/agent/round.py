@@ -13,8 +13,7 @@ from pathlib import Path
 
 from ...agent.context import Pod
 from ...agent.ranks import Rank
-from ...hangs.core.rank_messages import DOORBELL
-from ...hangs.rank.collectives import COUNTS_WANTED, CollectivesBegun
+from ...hangs.core.rank_messages import COUNTS_WANTED, DOORBELL, CollectivesBegun
 from ...protocol import wire
 from ...protocol.failure import name_ranks
 from ...protocol.messages import Progressed, RankFinished, Relay, RoundFailed, Start

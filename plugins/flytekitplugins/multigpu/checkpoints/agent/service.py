@@ -16,12 +16,12 @@ from ...agent.ranks import Rank
 from ...agent.service import Service
 from ...protocol import wire
 from ...protocol.failure import Failed, setup_error
-from ...protocol.messages import MPI_LAUNCHER_INDEX, Progressed, Ready, Relay, Resumed, Start, Stop
+from ...protocol.messages import Progressed, Ready, Relay, Resumed, Start, Stop, StopReason
 from ...settings.job import VERDICT_TIME
 from ...settings.values import variable
 from ...storage.errors import StoreError
 from ..core.attempts import Attempt, grace_note, grace_uri, link_uri
-from ..core.messages import ATTEMPT_VARIABLE, SCRATCH_VARIABLE, CheckpointPlace, KeepCheckpoints
+from ..core.messages import SCRATCH_VARIABLE, KeepCheckpoints
 from .round import CheckpointRound
 
 _PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
@@ -35,7 +35,7 @@ class Checkpointing(Service):
 
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod)
-        self._attempt = _attempt_of(pod)
+        self._attempt = Attempt(*pod.invocation.checkpoints) if pod.invocation.checkpoints else None
         self._directory = pod.directory
         self._round: CheckpointRound | None = None
         self._is_running = False
@@ -48,7 +48,7 @@ class Checkpointing(Service):
 
     async def pod_prepared(self, ready: Ready) -> None:
         parent = variable(os.environ, _PLACE_VARIABLE)
-        if not parent or self.pod.identity.index == MPI_LAUNCHER_INDEX:
+        if not parent or not self.pod.identity.hosts_ranks:
             return
         # Other pods may share the volume. A container that starts again finds what it left, and clears it.
         owner = f"{self.pod.invocation.output_prefix} {self.pod.identity.index}"
@@ -63,8 +63,7 @@ class Checkpointing(Service):
         atexit.register(shutil.rmtree, self._directory, ignore_errors=True)
 
     def rank_environment(self, start: Start) -> dict[str, str]:
-        place = {ATTEMPT_VARIABLE: wire.encode(CheckpointPlace(self._attempt)).decode()} if self._attempt else {}
-        return {SCRATCH_VARIABLE: str(self._directory / "scratch"), **place}
+        return {SCRATCH_VARIABLE: str(self._directory / "scratch")}
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
         if self._attempt is None:
@@ -102,7 +101,9 @@ class Checkpointing(Service):
                 self._early.append(message)  # The order to start came just ahead of it, and has yet to take effect.
             elif message.round == self._round.number:
                 self._round.relayed(message)
-        elif isinstance(message, Stop) and message.stop_reason == "preempted" and self._attempt and self._round:
+        elif (
+            isinstance(message, Stop) and message.stop_reason is StopReason.PREEMPTED and self._attempt and self._round
+        ):
             self._round.hurry()
             if not self._is_running:
                 return
@@ -127,13 +128,3 @@ class Checkpointing(Service):
     async def _note(self, uri: str, text: str) -> None:
         with contextlib.suppress(StoreError):
             await self.pod.storage.call("write", uri, text)
-
-
-def _attempt_of(pod: Pod) -> Attempt | None:
-    invocation = pod.invocation
-    prefix = invocation.option("--checkpoint-path")
-    if prefix is None:
-        return None
-    # The number at the end of a map task's output prefix need not be the attempt's.
-    is_mapped = os.path.basename(invocation.task_command[0]) == "pyflyte-map-execute"
-    return Attempt(prefix, invocation.option("--prev-checkpoint"), None if is_mapped else invocation.output_prefix)

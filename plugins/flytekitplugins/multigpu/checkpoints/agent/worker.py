@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...protocol.messages import Progressed
 from ...protocol.wire import Message
+from ...storage.connections import load_libraries
 from ...storage.errors import StoreError
 from ...system.child import Channel
 from ..core import messages as c
@@ -40,8 +41,7 @@ def main(channel: Channel) -> None:
     log.propagate = False
     threading.excepthook = _die
     order = channel.receive(c.KeepCheckpoints)
-    if "://" in order.attempt.prefix:
-        import flytekit  # noqa: F401  Its import is not safe from several threads at once.
+    load_libraries(order.attempt.prefix)
     worker = _Worker(order, channel)
     for request in channel:
         worker.handle(request)

@@ -13,7 +13,6 @@ from .format import Name
 
 # Set in a rank and inherited by its children.
 SCRATCH_VARIABLE = "_FLYTE_MULTIGPU_SCRATCH"
-ATTEMPT_VARIABLE = "_FLYTE_MULTIGPU_CHECKPOINTS"
 
 
 def transfer_limit(limits: Limits) -> float:
@@ -33,11 +32,6 @@ class SaveId:
 
 
 # Between a rank and its agent.
-
-
-@dataclass(frozen=True)
-class CheckpointPlace(Message):
-    attempt: Attempt
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,16 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import supervisor
-from ...adapters.flyte1.checkpoint import RankCheckpoint
-from ...adapters.flyte1.execution import replace_checkpoint
 from ...hangs.rank import collectives
-from ...protocol import wire
-from ...protocol.messages import Progressed, Resumed
+from ...protocol.messages import Resumed
 from ...protocol.rank_messages import RankAssignment
+from ...protocol.workload import workload
 from ...sections import slow_section
 from ...system.child import Channel
 from ..core import volumes
 from ..core.messages import (
-    ATTEMPT_VARIABLE,
     SCRATCH_VARIABLE,
     CheckpointAnswer,
-    CheckpointPlace,
     LatestWanted,
     SaveWanted,
     transfer_limit,
@@ -34,16 +29,7 @@ from . import session, sigterm
 
 
 def install(assignment: RankAssignment, channel: Channel) -> None:
-    """Called before flytekit's entry point."""
-    place = os.environ.pop(ATTEMPT_VARIABLE, None)
-    if place is None:
-        session.serve_this_process(session.Nowhere())
-        return
-    attempt = wire.decode_as(CheckpointPlace, place.encode()).attempt
-    agent = _AgentSession(assignment, channel)
-    session.serve_this_process(agent)
-    if not supervisor.is_guard():  # The guard restarts nothing in place, and changes nothing but the limits.
-        replace_checkpoint(lambda: RankCheckpoint(attempt, assignment, agent.report_progress, agent.report_resume))
+    session.serve_this_process(_AgentSession(assignment, channel) if assignment.has_checkpoints else session.Nowhere())
 
 
 class _AgentSession:
@@ -85,12 +71,6 @@ class _AgentSession:
         self._channel.send(Resumed(answer.step))
         return Path(answer.text)
 
-    def report_progress(self) -> None:
-        self._channel.send(Progressed())
-
-    def report_resume(self) -> None:
-        self._channel.send(Resumed())
-
     @contextlib.contextmanager
     def _call(self) -> Iterator[int]:
         with sigterm.handler_held_back(), self._turn:
@@ -117,5 +97,5 @@ class _AgentSession:
         if answer.outcome == "disk":
             raise session.disk_error(answer.text)
         if answer.outcome == "unavailable":
-            raise session.recoverable(answer.text)
+            raise workload().recoverable_error(answer.text)
         return answer

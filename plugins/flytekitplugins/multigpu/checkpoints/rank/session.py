@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import socket
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ...protocol.rank_messages import IN_RANK_VARIABLE
+from ...protocol.workload import workload
 from ...settings.values import variable
 from ...storage.errors import StoreError
 from ..core.attempts import Attempt
@@ -45,33 +45,14 @@ def current() -> Session:
             "checkpoints.save and checkpoints.latest work only in the rank's own process, and this is a child of it. "
             "Call them in the task's function, and pass the path on"
         )
-    from ...adapters.flyte1.execution import checkpoint_prefixes
-
-    prefix, previous = checkpoint_prefixes()
-    if prefix is None:
+    if (prefixes := workload().checkpoint_prefixes()) is None:
         return Nowhere()
     if int(os.environ.get("WORLD_SIZE") or os.environ.get("HOROVOD_SIZE") or 1) > 1:
         raise RuntimeError(
             "With several ranks, checkpoints need this package's agent. "
             "Give the task ElasticTorch, SafeHorovod or HorovodJob as its task_config"
         )
-    return _plain_task(Attempt(prefix, previous, _numbered_output_prefix()))
-
-
-def _numbered_output_prefix() -> str | None:
-    """Through it a plain task gets past an attempt that never came here, and so left no link."""
-    from flytekit import current_context
-
-    prefix = str(current_context().output_metadata_prefix or "")
-    is_mapped = os.path.basename(sys.argv[0]) == "pyflyte-map-execute"
-    return prefix if prefix.rstrip("/").rpartition("/")[2].isdecimal() and not is_mapped else None
-
-
-def recoverable(text: str) -> Exception:
-    from flytekit.exceptions.user import FlyteRecoverableException
-
-    error: Exception = FlyteRecoverableException(text)
-    return error
+    return _plain_task(Attempt(*prefixes))
 
 
 def carry_out(transfer: Transfer, operation: Callable[[], T]) -> T:
@@ -79,9 +60,11 @@ def carry_out(transfer: Transfer, operation: Callable[[], T]) -> T:
     try:
         return transfer.run(operation)
     except StoreError as error:
-        raise recoverable(f"Cannot transfer the checkpoint to or from the blob store: {error}") from error
+        raise workload().recoverable_error(
+            f"Cannot transfer the checkpoint to or from the blob store: {error}"
+        ) from error
     except Unusable as error:
-        raise recoverable(str(error)) from error
+        raise workload().recoverable_error(str(error)) from error
 
 
 def disk_error(cause: object) -> OSError:

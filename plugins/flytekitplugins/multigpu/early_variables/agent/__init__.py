@@ -1,1 +1,1 @@
-"""A pod's part: finding them in the task's source."""
+"""A pod's part: learning the values that its ranks compute."""

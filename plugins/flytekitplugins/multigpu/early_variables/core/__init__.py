@@ -1,1 +1,1 @@
-"""Which variables they are."""
+"""Which variables they are, and finding them in the task's source."""

@@ -10,6 +10,8 @@ from .reports import Wait
 
 # A byte written to this named pipe asks for a RankStatus with stacks.
 DOORBELL = "doorbell"
+# This byte asks for CollectivesBegun instead.
+COUNTS_WANTED = b"#"
 # Holds the number of collectives, so that it can be read after a crash.
 TALLY = "tally"
 # One file for each process that dumps its stacks on STACK_SIGNAL.
@@ -61,3 +63,8 @@ class WatchNotice(Message):
 
     text: str
     warning: bool = False
+
+
+@dataclass(frozen=True)
+class CollectivesBegun(Message):
+    counts: dict[str, int]

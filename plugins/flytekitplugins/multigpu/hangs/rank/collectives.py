@@ -4,20 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
-
-from ...protocol.wire import Message
-
-# This byte, written to the reporter's named pipe, asks for CollectivesBegun.
-COUNTS_WANTED = b"#"
 
 counters: list[Callable[[], dict[str, int]]] = []
 """Each library's hooks add one. It gives the count in each group whose members all count alike."""
-
-
-@dataclass(frozen=True)
-class CollectivesBegun(Message):
-    counts: dict[str, int]
 
 
 class Meetings:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ...system import thread_frames
 from ...system.child import Channel
-from ..core.rank_messages import BEAT_VARIABLE, DOORBELL, RankStatus, ReporterStarted
+from ..core.rank_messages import BEAT_VARIABLE, COUNTS_WANTED, DOORBELL, CollectivesBegun, RankStatus, ReporterStarted
 from ..core.reports import Wait, settle_time
 from . import answers, collectives, pace, stacks
 from .progress import Progress, Source
@@ -60,10 +60,10 @@ class Reporter(threading.Thread):
         end = time.monotonic() + pace.jittered(self._interval)
         while (left := end - time.monotonic()) > 0 and bell.poll(1000 * left):
             wanted = os.read(self._doorbell, 4096)
-            if collectives.COUNTS_WANTED in wanted:
+            if COUNTS_WANTED in wanted:
                 with self._looking:
-                    self._channel.send(collectives.CollectivesBegun(collectives.begun()))
-            if wanted.strip(collectives.COUNTS_WANTED):
+                    self._channel.send(CollectivesBegun(collectives.begun()))
+            if wanted.strip(COUNTS_WANTED):
                 return True
         return False
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from ...agent.context import Pod
 from ...agent.ranks import Rank
 from ...agent.service import Service
-from ...protocol.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start, Stop
+from ...protocol.messages import Ready, RoundFailed, Start, Stop, StopReason
 from ...protocol.steps import Step
 from ...protocol.wire import Message
 from ...storage.errors import StoreError
@@ -48,7 +48,7 @@ class Checking(Service):
 
     async def pod_prepared(self, ready: Ready) -> None:
         pod, launcher = self.pod, self.pod.settings.job.launcher
-        if pod.identity.index == MPI_LAUNCHER_INDEX:
+        if not pod.identity.hosts_ranks:
             return
         pod.step, began = Step.CHECKING, time.monotonic()
         for complaint in catalogue.unknown_skips(pod.settings.skip_checks, self._custom):
@@ -59,7 +59,7 @@ class Checking(Service):
             launcher=launcher,
             tolerant=launcher == "single" or pod.identity.is_local,
             patience=min(Context.patience, pod.settings.check_timeout / 2),
-            blob_prefix=pod.invocation.option("--raw-output-data-prefix") or "",
+            blob_prefix=pod.invocation.raw_output_prefix or "",
         )
         unused = {"single": (catalogue.MATMUL, catalogue.HOROVOD), "torch": (catalogue.HOROVOD,)}.get(launcher, ())
         built_in = self._wanted(c for c in catalogue.BUILT_IN if c not in (*unused, catalogue.BLOB_STORE))
@@ -86,7 +86,7 @@ class Checking(Service):
     def from_coordinator(self, message: Message) -> None:
         self._probing.handle(message)
         if isinstance(message, Stop):
-            self._round, self._finished = None, message.stop_reason == "finished"
+            self._round, self._finished = None, message.stop_reason is StopReason.FINISHED
         elif isinstance(message, messages.CheckAgain):
             if self._again:
                 self._again.cancel()

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
-import os
 import pkgutil
 import sys
 import traceback
 import unittest
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ..core.messages import Finding
@@ -25,25 +23,6 @@ def from_path(path: str) -> Function:
     function: Function = pkgutil.resolve_name(path)
     inspect.signature(function).bind()
     return function
-
-
-def from_task(name: str, command: Sequence[str], stack: contextlib.ExitStack) -> Function:
-    """Loads the task as pyflyte-execute does, in a context that lasts as long as `stack`, so that secrets work."""
-    from flytekit.bin import entrypoint
-    from flytekit.tools.module_loader import load_object_from_module
-
-    is_map = os.path.basename(command[0]) == "pyflyte-map-execute"
-    parser = entrypoint.map_execute_task_cmd if is_map else entrypoint.execute_task_cmd
-    options = parser.make_context(command[0], list(command[1:])).params
-    raw_prefix = options["raw_output_data_prefix"]
-    raw_prefix = None if raw_prefix == "{{.rawOutputDataPrefix}}" else raw_prefix
-    stack.enter_context(entrypoint.setup_execution(raw_prefix, options["output_prefix"]))
-    sys.path.append(os.getcwd())
-    resolver = load_object_from_module(options["resolver"])
-    task = (resolver() if is_map else resolver).load_task(loader_args=list(options["resolver_args"]))
-    config = getattr(task, "python_function_task", task).task_config
-    functions: dict[str, Function] = dict(zip(config.request().user_checks, config.health_checks, strict=True))
-    return functions[name]
 
 
 def _is_false(result: Any) -> bool:

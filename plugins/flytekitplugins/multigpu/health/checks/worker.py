@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...protocol import wire
+from ...protocol.workload import workload
 from ...system import child
 from ..core.messages import Finding
 from . import stand_in
@@ -78,8 +79,9 @@ def _load(check: Check, request: RunChecks, stack: contextlib.ExitStack) -> Call
         return functools.partial(run_built_in, check.name, request.context)
     from . import custom
 
-    if check.kind == "platform":
-        importing = functools.partial(custom.from_path, check.name)
-    else:
-        importing = functools.partial(custom.from_task, check.name, request.task_command, stack)
+    def importing() -> custom.Function:
+        if check.kind == "platform":
+            return custom.from_path(check.name)
+        return workload().load_checks(request.task_command, stack)[check.name]
+
     return functools.partial(custom.run, stand_in.load(importing, request.context))

@@ -16,7 +16,7 @@ from ...agent.context import Pod
 from ...agent.ranks import Rank
 from ...agent.service import Service
 from ...protocol.failure import Failure, name_some
-from ...protocol.messages import MPI_LAUNCHER_INDEX, Ready, RoundFailed, Start
+from ...protocol.messages import Ready, RoundFailed, Start
 from ...protocol.wire import Message
 from ...system.logs import log
 from ..core import notes, places
@@ -30,7 +30,6 @@ T = TypeVar("T")
 
 _SHORTEST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
-_STORE_OPTIONS = ("--output-prefix", "--raw-output-data-prefix", "--checkpoint-path", "--prev-checkpoint")
 
 
 @dataclass
@@ -53,7 +52,7 @@ class Leftovers(Service):
         self._failure: Failure | None = None
 
     async def pod_prepared(self, ready: Ready) -> None:
-        if self.pod.settings.max_restarts > 0 and self.pod.identity.index != MPI_LAUNCHER_INDEX:
+        if self.pod.settings.max_restarts > 0 and self.pod.identity.hosts_ranks:
             self._tracker = Tracker(await asyncio.to_thread(self._begin_history), self.pod.identity.name)
 
     def rank_environment(self, start: Start) -> dict[str, str]:
@@ -90,7 +89,8 @@ class Leftovers(Service):
     def _begin_history(self) -> History:
         pod, invocation = self.pod, self.pod.invocation
         destination = invocation.fast_execute and invocation.fast_execute.dest_dir
-        stores = [(invocation.option(name) or "").removeprefix("file://") for name in _STORE_OPTIONS]
+        prefixes = (invocation.output_prefix, invocation.raw_output_prefix, *(invocation.checkpoints or ()))
+        stores = [(prefix or "").removeprefix("file://") for prefix in prefixes]
         kept = [str(pod.log_directory), pod.settings.log_dir or "", *(uri for uri in stores if "://" not in uri)]
         mounts: list[places.Mount] = []
         working = [os.path.expanduser(destination)] if destination else []

@@ -24,7 +24,6 @@ from . import writers
 
 T = TypeVar("T")
 
-UPLOADS = "uploads.json"
 _THREADS = 8
 
 log = logging.getLogger("flytekitplugins.multigpu")
@@ -37,7 +36,7 @@ class Collector:
         self._order = order
         self._on_progress = on_progress
         self._outage = Outage("store the task's outputs")
-        self._uploads = records.decode_uploads(*self._read([UPLOADS]))
+        self._uploads = records.decode_uploads(*self._read([records.UPLOADS]))
         self._own: list[Source] = []
 
     def paths(self) -> list[str]:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from ...protocol.wire import Message
 
+UPLOADS = "uploads.json"
+
 
 class Stamp(NamedTuple):
     """Equal for a file that has not changed, and for one that two pods see on a volume that they share."""

@@ -13,16 +13,13 @@ import os
 import stat
 import tempfile
 import time
-import types
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Protocol
 
 import psutil
-from flytekit import FlyteContextManager, StructuredDataset
-from flytekit.types.directory import FlyteDirectory
-from flytekit.types.file import FlyteFile
 
 from ...checkpoints.core.messages import SCRATCH_VARIABLE
 from ...protocol.messages import RankReturned, ReturnedFiles
@@ -31,18 +28,34 @@ from ...rank import threads
 from ...storage import blobs
 from ...storage.outage import pauses
 from ...system.child import Channel
-from ..agent.collector import UPLOADS
 from ..core import records
 from ..core.records import RankFolders, Upload
 
 _PLAIN = (int, float, str, bool, type(None), datetime.date, datetime.timedelta, enum.Enum)
-_CONTAINERS = (list, dict, typing.Union, types.UnionType)
+_CONTAINERS = (list, dict, typing.Union, UnionType)
 # They must fit a message. Beyond that, a rank's directories are taken to be where rank 0's are.
 _MOST_DIRECTORIES = 1000
 
 
+class FileTypes(Protocol):
+    """What the Workload knows of files in a return value."""
+
+    classes: tuple[type, ...]
+    """Where an output has one of these types, plain text is a path."""
+
+    def path_of(self, value: object) -> str | None:
+        """Empty for a file that will not be uploaded, and None for any other kind of value."""
+
+    def drafts_directory(self) -> str: ...
+
+    def working_directory(self) -> str | None: ...
+
+
 class ReturnValue:
-    def __init__(self, assignment: RankAssignment, channel: Channel) -> None:
+    """Runs in every rank. Only rank 0's value is converted, and the others say where their pods' files are."""
+
+    def __init__(self, assignment: RankAssignment, channel: Channel, file_types: FileTypes) -> None:
+        self._types = file_types
         self._assignment = assignment
         self._channel = channel
         self._positions: dict[str, str] = {}
@@ -71,7 +84,7 @@ class ReturnValue:
     def uploading(self, path: str, uri: str) -> None:
         """Called before each upload of the conversion."""
         path = os.path.abspath(path)
-        sandbox = FlyteContextManager.current_context().file_access.local_sandbox_dir
+        sandbox = self._types.drafts_directory()
         if path in self._positions or not Path(path).is_relative_to(sandbox):  # Otherwise a transformer's own draft.
             holders = [name for name, base in self._bases.items() if Path(path).is_relative_to(base)]
             base = max(holders, key=lambda name: len(self._bases[name]), default="")
@@ -84,7 +97,7 @@ class ReturnValue:
         if not self._uploads:
             return None
         prefix, uploads = f"{self._assignment.held_outputs_uri}-files", self._uploads.values()
-        blobs.write(blobs.join(prefix, UPLOADS), records.encode(uploads))
+        blobs.write(blobs.join(prefix, records.UPLOADS), records.encode(uploads))
         return ReturnedFiles(prefix, has_directory=any(upload.is_directory for upload in uploads))
 
     def flush_open_files(self) -> None:
@@ -99,9 +112,9 @@ class ReturnValue:
         """Returns the local paths in `outputs`."""
         found: dict[str, str] = {}
         for (name, hint), output in zip(output_types.items(), outputs, strict=False):
-            found.update(_paths_in(output, name, text_is_path=_names_files(hint)))
+            found.update(_paths_in(output, name, self._types, text_is_path=_names_files(hint, self._types)))
         self._positions = {path: position for position, path in found.items()}
-        self._bases = _bases()
+        self._bases = _bases(self._types.working_directory())
         directories = [(position, path) for position, path in found.items() if os.path.isdir(path)]
         self._channel.send(RankFolders(self._assignment.rank, self._bases, dict(directories[:_MOST_DIRECTORIES])))
         self._channel.send(RankReturned(self._assignment.round, self._assignment.rank))
@@ -121,14 +134,13 @@ class ReturnValue:
             time.sleep(next(pause))
 
 
-def _bases() -> dict[str, str]:
-    parameters = FlyteContextManager.current_context().user_space_params
+def _bases(working_directory: str | None) -> dict[str, str]:
     bases = {
         "current": os.getcwd(),
         "home": os.path.expanduser("~"),
         "temporary": tempfile.gettempdir(),
         "scratch": os.environ.get(SCRATCH_VARIABLE),
-        "working": parameters and parameters.working_directory,
+        "working": working_directory,
     }
     return {name: os.path.abspath(path) for name, path in bases.items() if path}
 
@@ -140,22 +152,18 @@ def _is_plain(hint: Any) -> bool:
     return origin is None and isinstance(hint, type) and (hint in _PLAIN or issubclass(hint, enum.Enum))
 
 
-def _names_files(hint: Any) -> bool:
+def _names_files(hint: Any, types: FileTypes) -> bool:
     if arguments := typing.get_args(hint):
-        return any(map(_names_files, arguments))
-    return isinstance(hint, type) and issubclass(hint, FlyteFile | FlyteDirectory)
+        return any(_names_files(argument, types) for argument in arguments)
+    return isinstance(hint, type) and issubclass(hint, types.classes)
 
 
-def _paths_in(value: Any, position: str, *, text_is_path: bool) -> Iterator[tuple[str, str]]:
-    path = None
+def _paths_in(value: Any, position: str, types: FileTypes, *, text_is_path: bool) -> Iterator[tuple[str, str]]:
     parts: dict[Any, Any] = {}
-    if isinstance(value, FlyteFile | FlyteDirectory):
-        destination = value.remote_path if isinstance(value, FlyteFile) else value.remote_directory
-        path = None if value.remote_source or destination is False else value.path
-    elif isinstance(value, StructuredDataset):
-        path = value.uri if value.dataframe is None else None
+    if (path := types.path_of(value)) is not None:
+        pass
     elif isinstance(value, str | Path):
-        path = value if text_is_path else None
+        path = str(value) if text_is_path else None
     elif isinstance(value, dict | list | tuple):
         parts = value if isinstance(value, dict) else dict(enumerate(value))
     elif dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields"):
@@ -164,4 +172,4 @@ def _paths_in(value: Any, position: str, *, text_is_path: bool) -> Iterator[tupl
         yield position, os.path.abspath(local)
     for key, part in parts.items():
         if not isinstance(part, int | float):
-            yield from _paths_in(part, f"{position}/{key}", text_is_path=text_is_path)
+            yield from _paths_in(part, f"{position}/{key}", types, text_is_path=text_is_path)

@@ -7,9 +7,9 @@ from ...agent.ranks import Rank
 from ...agent.service import Service
 from ...hangs.core.rank_messages import GroupJoined, RankStatus, ReporterStarted
 from ...protocol.messages import Start, Stop
+from ...protocol.rank_messages import CredentialsSet
 from ...protocol.wire import Message
 from ...redaction import remember
-from ...redaction.rank_variables import CredentialsSet
 from ..core.messages import LastOutput, Pace, RanksRunning
 from ..core.stragglers import Tally
 from .recorder import Recorder

@@ -1,36 +1,27 @@
-"""A report's totals, through flytekit's statsd client."""
+"""A report's totals, through the Workload's statsd client."""
 
 from __future__ import annotations
 
-import os
 import re
 
+from ...protocol.workload import workload
 from .model import Report
-
-# flytekit reads its statsd settings from a section that it calls "secrets".
-ADDRESS_VARIABLES = ("FLYTE_SECRETS_HOST", "FLYTE_SECRETS_PORT")
 
 
 def wanted() -> bool:
-    return any(map(os.environ.get, ADDRESS_VARIABLES))
+    return workload().has_statsd()
 
 
 def warm_up() -> None:
-    """So that the job's end does not wait for the import."""
+    """So that the job's end does not wait for the SDK's import."""
     if wanted():
-        import flytekit  # noqa: F401
+        workload().store_settings()
 
 
 def send(report: Report) -> None:
     if not wanted():
         return
-    from flytekit.configuration import StatsConfig
-    from flytekit.interfaces.stats.taggable import get_stats
-
-    project, domain = (os.environ.get(f"FLYTE_INTERNAL_TASK_{name}", "") for name in ("PROJECT", "DOMAIN"))
-    stats = get_stats(
-        StatsConfig.auto(), ".".join(map(_safe, filter(None, (project, domain, report.task, "multigpu"))))
-    )
+    stats = workload().statsd(lambda *scope: ".".join(map(_safe, filter(None, (*scope, report.task, "multigpu")))))
     stats.incr(f"attempts.{report.outcome}")
     if report.verdict:
         stats.incr(f"verdicts.{_safe(report.verdict.code).replace('.', '_')}")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..core.names import LIBRARIES, is_early
+from .names import LIBRARIES, is_early
 
 # Parsing this much takes less time than torch's import, which goes on meanwhile. A rank notices what lies beyond.
 _MAX_SOURCE_BYTES = 2_000_000

@@ -1,0 +1,127 @@
+"""The Workload of flytekit 1.x. The agent imports this module, so flytekit is imported only within methods."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ...protocol.failure import Failure
+from ...protocol.messages import Verdict
+from ...protocol.workload import CheckpointPrefixes, Workload
+from ...storage import blobs, errors
+from .invocation import is_mapped
+
+# flytekit reads its statsd settings from a section that it calls "secrets".
+_STATSD_VARIABLES = ("FLYTE_SECRETS_HOST", "FLYTE_SECRETS_PORT")
+
+
+class Flyte1(Workload):
+    rank_entry = "flytekitplugins.multigpu.adapters.flyte1.rank"
+    task_server_entry = "flytekitplugins.multigpu.adapters.flyte1.task_server"
+
+    def names(self) -> tuple[str, str]:
+        return os.environ.get("FLYTE_INTERNAL_TASK_NAME", ""), os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", "")
+
+    def publish(self, output_prefix: str, verdict: Verdict) -> None:
+        name = "error.pb" if verdict.failure else verdict.outputs and verdict.outputs.file_name
+        if not name:
+            return
+        uri = blobs.join(output_prefix, name)
+        with contextlib.suppress(errors.Refused):  # Without the right to list, S3 refuses to say that it is absent.
+            # All survivors of a lost lead come here, and GCS takes one write a second to an object.
+            if blobs.read(uri) is not None:
+                return
+        if verdict.failure:
+            blobs.write(uri, _error_document(verdict.failure))
+        elif verdict.outputs:
+            if (data := blobs.read(verdict.outputs.uri)) is None:
+                raise errors.Missing(f"the task's outputs are gone from {verdict.outputs.uri}")
+            blobs.write(uri, data)
+
+    def store_settings(self) -> Hashable:
+        settings: Hashable = _file_access().data_config
+        return settings
+
+    def filesystem(self, uri: str, *, anonymous: bool) -> Any:
+        return _file_access().get_filesystem_for_path(uri, anonymous=anonymous, skip_instance_cache=True)
+
+    def checkpoint_prefixes(self) -> CheckpointPrefixes | None:
+        from flytekit import FlyteContextManager
+
+        parameters = FlyteContextManager.current_context().user_space_params
+        checkpoint = getattr(parameters, "_checkpoint", None)
+        if (current := getattr(checkpoint, "_checkpoint_dest", None)) is None:
+            return None
+        outputs = str(parameters.output_metadata_prefix or "")
+        is_numbered = outputs.rstrip("/").rpartition("/")[2].isdecimal() and not is_mapped(sys.argv)
+        previous = getattr(checkpoint, "_checkpoint_src", None)
+        return CheckpointPrefixes(current, previous, outputs if is_numbered else None)
+
+    def recoverable_error(self, text: str) -> Exception:
+        from flytekit.exceptions.user import FlyteRecoverableException
+
+        error: Exception = FlyteRecoverableException(text)
+        return error
+
+    def load_checks(self, command: Sequence[str], stack: contextlib.ExitStack) -> dict[str, Callable[[], object]]:
+        from flytekit.bin import entrypoint
+        from flytekit.tools.module_loader import load_object_from_module
+
+        parser = entrypoint.map_execute_task_cmd if is_mapped(command) else entrypoint.execute_task_cmd
+        options = parser.make_context(command[0], list(command[1:])).params
+        raw_prefix = options["raw_output_data_prefix"]
+        raw_prefix = None if raw_prefix == "{{.rawOutputDataPrefix}}" else raw_prefix
+        stack.enter_context(entrypoint.setup_execution(raw_prefix, options["output_prefix"]))
+        sys.path.append(os.getcwd())
+        resolver = load_object_from_module(options["resolver"])
+        task = (resolver() if is_mapped(command) else resolver).load_task(loader_args=list(options["resolver_args"]))
+        config = getattr(task, "python_function_task", task).task_config
+        return dict(zip(config.request().user_checks, config.health_checks, strict=True))
+
+    def has_statsd(self) -> bool:
+        return any(map(os.environ.get, _STATSD_VARIABLES))
+
+    def statsd(self, name: Callable[[str, str], str]) -> Any:
+        from flytekit.configuration import StatsConfig
+        from flytekit.interfaces.stats.taggable import get_stats
+
+        project, domain = (os.environ.get(f"FLYTE_INTERNAL_TASK_{part}", "") for part in ("PROJECT", "DOMAIN"))
+        return get_stats(StatsConfig.auto(), name(project, domain))
+
+    def reseed(self) -> None:
+        """Or ranks would draw the same names, and overwrite each other's files."""
+        if flytekit_random := sys.modules.get("flytekit.interfaces.random"):
+            flytekit_random.random.seed()
+
+
+def _error_document(failure: Failure) -> bytes:
+    from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
+    from flyteidl.core.execution_pb2 import ExecutionError
+
+    error = ContainerError(
+        code=failure.code,
+        message=failure.text(),
+        kind=ContainerError.RECOVERABLE if failure.recoverable else ContainerError.NON_RECOVERABLE,
+        origin=ExecutionError.SYSTEM if failure.origin == "system" else ExecutionError.USER,
+        worker=failure.pod,
+    )
+    error.timestamp.GetCurrentTime()
+    return bytes(ErrorDocument(error=error).SerializeToString())
+
+
+def _file_access() -> Any:
+    was_collecting = gc.isenabled()
+    gc.disable()  # The import makes much that lives on and little garbage, so collecting only slows it.
+    try:
+        from flytekit.core.data_persistence import default_local_file_access_provider
+    finally:
+        if was_collecting:
+            gc.enable()
+    return default_local_file_access_provider
+
+
+WORKLOAD = Flyte1()

@@ -1,0 +1,1 @@
+"""Where the features are put together: one list for the agent, and one for a rank."""

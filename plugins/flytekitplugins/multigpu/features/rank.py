@@ -1,0 +1,16 @@
+"""What runs in each rank beside the task."""
+
+from __future__ import annotations
+
+from ..checkpoints.rank import agent_session, horovod
+from ..hangs.rank import assembly as hangs
+from ..leftovers.rank import watching as leftovers
+from ..protocol.rank_messages import RankAssignment
+from ..rank.task_run import RankHooks
+from ..system.child import Channel
+
+
+def install(assignment: RankAssignment, channel: Channel) -> RankHooks:
+    agent_session.install(assignment, channel)
+    horovod.install(assignment, channel)
+    return RankHooks(function_ended=hangs.install(assignment, channel), failed=leftovers.install(assignment))

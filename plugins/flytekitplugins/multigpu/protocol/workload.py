@@ -1,0 +1,75 @@
+"""The Workload seam: all that the core needs of the workflow engine's SDK, in whichever process."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from .messages import Verdict
+
+# By name, so that the core imports no adapter. Plain tasks and commands need it too, and have no agent to be told by.
+_ADAPTER = "flytekitplugins.multigpu.adapters.flyte1.workload"
+
+
+class CheckpointPrefixes(NamedTuple):
+    current: str
+    previous: str | None
+    numbered_output_prefix: str | None
+    """The attempt's output prefix, if it ends in the attempt's number."""
+
+
+class Workload(abc.ABC):
+    """Importing an implementation loads no SDK, because the agent does that. Its methods load it as they need it."""
+
+    rank_entry: ClassVar[str]
+    """The module whose `main(channel)` runs a rank, through `rank.entry.run`."""
+    task_server_entry: ClassVar[str]
+    """The module whose `main(channel)` loads the task once, and forks a pod's ranks."""
+
+    @abc.abstractmethod
+    def names(self) -> tuple[str, str]:
+        """The running task's and its execution's. Empty where unknown."""
+
+    @abc.abstractmethod
+    def publish(self, output_prefix: str, verdict: Verdict) -> None:
+        """Writes the file that the engine reads. Any pod may, any number of times. Raises StoreError."""
+
+    @abc.abstractmethod
+    def store_settings(self) -> Hashable:
+        """Loads the SDK. Connections to the blob store are kept for as long as this stays equal."""
+
+    @abc.abstractmethod
+    def filesystem(self, uri: str, *, anonymous: bool) -> Any:
+        """A new fsspec file system, with the platform's endpoint and credentials."""
+
+    @abc.abstractmethod
+    def checkpoint_prefixes(self) -> CheckpointPrefixes | None:
+        """Of the task that runs in this process, where there is no agent."""
+
+    @abc.abstractmethod
+    def recoverable_error(self, text: str) -> Exception: ...
+
+    @abc.abstractmethod
+    def load_checks(self, command: Sequence[str], stack: contextlib.ExitStack) -> dict[str, Callable[[], object]]:
+        """The task's own health checks by name, in a context that lasts as long as `stack`, so that secrets work."""
+
+    @abc.abstractmethod
+    def has_statsd(self) -> bool: ...
+
+    @abc.abstractmethod
+    def statsd(self, name: Callable[[str, str], str]) -> Any:
+        """A client whose prefix is `name(project, domain)`."""
+
+    @abc.abstractmethod
+    def reseed(self) -> None:
+        """Called in each fork of the fork server."""
+
+
+@functools.cache
+def workload() -> Workload:
+    found: Workload = importlib.import_module(_ADAPTER).WORKLOAD
+    return found

@@ -1,0 +1,38 @@
+"""The rank's side of the Workload seam: how a task is run, and what the features are told of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..protocol.failure import Failure
+from ..protocol.messages import HeldOutputs, ReturnedFiles
+
+
+@dataclass
+class Execution:
+    """How the task ended in this rank."""
+
+    finished: bool = False
+    outputs: HeldOutputs | None = None
+    files: ReturnedFiles | None = None
+    error: BaseException | None = None
+    error_document: Failure | None = None
+    """The error as a plain task would have stored it."""
+
+
+@dataclass(frozen=True)
+class RankHooks:
+    function_ended: Callable[[], None]
+    failed: Callable[[BaseException | None, bool], None]
+    """Gets the error, and whether it is restarted."""
+
+
+class TaskRun(Protocol):
+    """It is made first in a rank, while the environment is still the one that the process was started with."""
+
+    def run(self, on_function_end: Callable[[], None]) -> Execution:
+        """Holds the outputs back from the engine, and stores no error."""
+
+    def exit_handlers_ended(self) -> None: ...
