@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ..core.messages import ALL_REDUCE, REACHABILITY, Status, is_skipped
+from .base import Occasion
+
+Resource = Literal["nvml", "cuda", "host"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,10 @@ class Check:
     kind: Literal["built-in", "user", "platform"] = "built-in"
     if_hung: Status = "fail"
     if_crashed: Status = "fail"
+    module: str = ""
+    """Holds a built-in check's `check(context)`."""
+    uses: Resource = "host"
+    repeats: tuple[Occasion, ...] = ()
 
     @property
     def if_not_loaded(self) -> Status:
@@ -23,26 +31,52 @@ class Check:
         return "warn" if self.kind == "built-in" else "fail"
 
 
-def _gpu(name: str) -> Check:
+def _built_in(
+    name: str, module: str, uses: Resource, *repeats: Occasion, if_hung: Status = "warn", if_crashed: Status = "warn"
+) -> Check:
+    """`module` is in this package. Only the check's own process imports it, since it may need pynvml or torch."""
+    if importlib.util.find_spec(f".{module}", __package__) is None:
+        raise ImportError(f"the health check {name} has no module {module}")
+    return Check(name, "built-in", if_hung, if_crashed, f"{__package__}.{module}", uses, repeats)
+
+
+def _nvml(name: str, module: str, *repeats: Occasion) -> Check:
     # A driver that does not answer is how a wedged GPU shows. A crash of NVML proves nothing.
-    return Check(name, if_crashed="warn")
+    return _built_in(name, module, "nvml", *repeats, if_hung="fail")
 
 
-def _host(name: str) -> Check:
-    return Check(name, if_hung="warn", if_crashed="warn")
+_ALWAYS: tuple[Occasion, ...] = ("run", "round-end", "again")
 
-
-GPU_PRESENT, GPU_MEMORY = _gpu("gpu-present"), _gpu("gpu-memory")
-GPU_STATE = (GPU_PRESENT, *map(_gpu, ("gpu-recovery", "gpu-ecc", "gpu-remapping", "gpu-throttling", "nvlink")))
-NVML = (*GPU_STATE, _gpu("gpu-count"), GPU_MEMORY)
-MATMUL, HOROVOD = Check("matmul"), Check("horovod", if_hung="warn")
-INFINIBAND, DISK, SHARED_MEMORY, BLOB_STORE = map(_host, ("infiniband", "disk", "shared-memory", "blob-store"))
+# Each runs at the start, in this order.
+BUILT_IN = (
+    GPU_PRESENT := _nvml("gpu-present", "gpu_present", *_ALWAYS),
+    _nvml("gpu-recovery", "gpu_recovery", *_ALWAYS),
+    _nvml("gpu-ecc", "gpu_ecc", *_ALWAYS),
+    _nvml("gpu-remapping", "gpu_remapping", *_ALWAYS),
+    _nvml("gpu-throttling", "gpu_throttling", *_ALWAYS),
+    _nvml("nvlink", "nvlink", *_ALWAYS),
+    _nvml("gpu-count", "gpu_count"),
+    GPU_MEMORY := _nvml("gpu-memory", "gpu_memory", "round-end"),
+    MATMUL := _built_in("matmul", "matmul", "cuda", "again", if_hung="fail", if_crashed="fail"),
+    INFINIBAND := _built_in("infiniband", "infiniband", "host", "run", "again"),
+    DISK := _built_in("disk", "disk", "host", "run", "again"),
+    _built_in("shared-memory", "shared_memory", "host"),
+    BLOB_STORE := _built_in("blob-store", "blob_store", "host"),
+    HOROVOD := _built_in("horovod", "horovod", "host", if_crashed="fail"),
+)
 XID = "xid"
 
-BUILT_IN = (*NVML, MATMUL, INFINIBAND, DISK, SHARED_MEMORY, BLOB_STORE, HOROVOD)
-DURING_THE_RUN = (*GPU_STATE, INFINIBAND, DISK)
+BY_NAME = {check.name: check for check in BUILT_IN}
+NVML = tuple(check for check in BUILT_IN if check.uses == "nvml")
+GPU_STATE = tuple(check for check in NVML if "run" in check.repeats)
+DURING_THE_RUN = tuple(check for check in BUILT_IN if "run" in check.repeats)
 # Memory first: it waits for the ranks' contexts to go.
-AT_ROUND_END = (GPU_MEMORY, *GPU_STATE)
+AT_ROUND_END = tuple(dict.fromkeys([GPU_MEMORY, *(check for check in BUILT_IN if "round-end" in check.repeats)]))
+
+
+def after_a_failure(*, thorough: bool) -> list[Check]:
+    """The GPUs' state was read when the round ended, so only a thorough check reads it again."""
+    return [check for check in BUILT_IN if "again" in check.repeats and (thorough or check.uses == "host")]
 
 
 def custom(user: Iterable[str], platform: Iterable[str]) -> list[Check]:
@@ -54,7 +88,7 @@ def stages(checks: Sequence[Check]) -> list[list[list[Check]]]:
 
     Whatever may take a GPU's memory comes after the check for leftover memory.
     """
-    on_gpus = [check for check in checks if check in (*NVML, MATMUL)]
+    on_gpus = [check for check in checks if check.uses != "host"]
     on_host = [check for check in checks if check.kind == "built-in" and check not in on_gpus]
     return [list(filter(None, [on_gpus, on_host])), [[check] for check in checks if check.kind != "built-in"]]
 
