@@ -22,7 +22,7 @@ from flytekitplugins.multigpu.agent.ranks import Rank
 from flytekitplugins.multigpu.hangs.agent import kernel, work
 from flytekitplugins.multigpu.hangs.agent.calls import CallMeter
 from flytekitplugins.multigpu.hangs.agent.rank_processes import RankProcesses
-from flytekitplugins.multigpu.hangs.agent.tracker import Tracker
+from flytekitplugins.multigpu.hangs.agent.tracker import RankTracker
 from flytekitplugins.multigpu.hangs.core.rank_messages import ANSWERS, RankStatus
 from flytekitplugins.multigpu.settings.platform import resolve
 
@@ -227,7 +227,7 @@ def test_a_job_waits_for_a_service_and_a_logger_hides_no_hang(jobs):
 
 @pytest.mark.parametrize("kind", [work.NETWORK, work.IO])
 def test_a_rank_whose_work_cannot_be_read_gets_the_collective_limit(tmp_path, monkeypatch, kind):
-    tracker = Tracker(Rank(0, tmp_path), resolve(ElasticTorch().request(), {}), 0.0)
+    tracker = RankTracker(Rank(0, tmp_path), resolve(ElasticTorch().request(), {}), 0.0)
     tracker.meter.measure(0, os.getpid(), [], kernel.tcp_bytes())
     assert tracker.meter.unreadable == [] and tracker.state(400).quiet == 400
     if kind == work.NETWORK:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from flytekitplugins.multigpu import ElasticTorch, Timeouts
 from flytekitplugins.multigpu.hangs.core import reports
 from flytekitplugins.multigpu.hangs.core.analysis import assess
-from flytekitplugins.multigpu.hangs.core.reports import RankState, Section, Stack, StallHeartbeat, Wait, pack_ranks
+from flytekitplugins.multigpu.hangs.core.reports import RankState, Section, StackGroup, StallHeartbeat, Wait, pack_ranks
 from flytekitplugins.multigpu.hangs.core.watch import HangWatch
 from flytekitplugins.multigpu.protocol import wire
 from flytekitplugins.multigpu.protocol.actions import Event, Log, Send
@@ -182,7 +182,7 @@ class Watched:
         for send in asked:
             assert isinstance(send, Send)
             assignment = self.assignments[send.index]
-            stacks = tuple(Stack((r,), f"  stack {r}\n" * 50, f"train.py:{r}") for r in assignment.ranks)
+            stacks = tuple(StackGroup((r,), f"  stack {r}\n" * 50, f"train.py:{r}") for r in assignment.ranks)
             testimony = reports.RankStatesReply(0, send.message.number, self.states(assignment, still), stacks)
             if assignment.index not in skip:
                 actions += self.watch.handle(now, assignment.index, wire.decode(wire.encode(testimony)))

@@ -16,7 +16,7 @@ from flytekitplugins.multigpu import ElasticTorch, sections, slow_section
 from flytekitplugins.multigpu.agent.ranks import Rank
 from flytekitplugins.multigpu.hangs.agent import kernel, work
 from flytekitplugins.multigpu.hangs.agent.rank_processes import RankProcesses
-from flytekitplugins.multigpu.hangs.agent.tracker import Tracker
+from flytekitplugins.multigpu.hangs.agent.tracker import RankTracker
 from flytekitplugins.multigpu.hangs.core.rank_messages import GroupJoined, RankStatus
 from flytekitplugins.multigpu.settings.platform import resolve
 
@@ -118,7 +118,7 @@ def test_a_slow_download_into_memory_is_work_unless_the_socket_is_a_librarys(run
 
 @pytest.mark.parametrize("uses_cuda", [False, True])
 def test_spinning_with_the_gil_held_stops_being_work_after_collective_on_a_gpu(tmp_path, uses_cuda):
-    tracker = Tracker(Rank(0, tmp_path), resolve(ElasticTorch().request(), {}), 0.0)
+    tracker = RankTracker(Rank(0, tmp_path), resolve(ElasticTorch().request(), {}), 0.0)
     tracker.group_joined(1.0, GroupJoined((), ()))
     tracker.heard(1.0, RankStatus(uses_cuda=uses_cuda))
     for now in range(100, 3001, 100):

@@ -43,7 +43,7 @@ def test_nccls_recorder_is_read_by_local_id_and_never_with_entries(monkeypatch):
         pg_map={world: ("nccl",), pair: ("nccl",)},
         pg_group_ranks={world: dict.fromkeys(range(4)), pair: {2: 0, 3: 1}},
     )
-    progress = SimpleNamespace(tally=[0, 0], assignment=SimpleNamespace(world_size=4))
+    progress = SimpleNamespace(shared_counts=[0, 0], assignment=SimpleNamespace(world_size=4))
     hooks = TorchHooks(progress, SimpleNamespace(distributed_c10d=SimpleNamespace(_world=registry)))
     world.begun = 1  # As in DistributedDataParallel(model), while a peer is missing.
     assert hooks.moves() == hooks.moves()

@@ -91,7 +91,7 @@ def test_a_pod_that_never_comes_does_not_hold_up_the_verdict():
     world = World(ElasticTorch(nnodes=3), failing={0, 1}, absent={2})
     failure = world.refused()
     assert failure.recoverable and "No findings from job-worker-2" in failure.text()
-    assert world.now <= gate.ROLL_CALL + 1
+    assert world.now <= gate.FINDINGS_TIMEOUT + 1
 
 
 @pytest.mark.parametrize("nnodes", [1, 3])
@@ -172,7 +172,7 @@ def test_128_pods_need_few_messages_each():
 
 
 @pytest.mark.parametrize(
-    "how, code, rechecked, surveyed",
+    "how, code, rechecked, peer_checked",
     [
         ("raised FlyteRecoverableException: later", "USER:Recoverable", [], False),
         ("was killed by SIGKILL", "RankCrashed", [1], False),

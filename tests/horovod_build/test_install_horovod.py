@@ -15,7 +15,7 @@ from flytekitplugins.multigpu.horovod_build import HorovodBuildError, packages
 from flytekitplugins.multigpu.horovod_build.install import default_cache_dir
 from flytekitplugins.multigpu.horovod_build.patches import patch_source
 from flytekitplugins.multigpu.horovod_build.proof import prove_all_reduce
-from flytekitplugins.multigpu.horovod_build.steps import Log
+from flytekitplugins.multigpu.horovod_build.steps import BuildLog
 from flytekitplugins.multigpu.horovod_build.target import Torch, choose_target
 from flytekitplugins.multigpu.horovod_build.toolchain import require_toolchain
 from flytekitplugins.multigpu.horovod_build.wheel import build_environment, unpack_source
@@ -38,7 +38,7 @@ def write(path, text=""):
 
 @pytest.fixture
 def log(tmp_path):
-    return Log(tmp_path / "step.log")
+    return BuildLog(tmp_path / "step.log")
 
 
 @pytest.fixture

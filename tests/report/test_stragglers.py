@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from flytekitplugins.multigpu.report.core.stragglers import StragglerWatch, Tally
+from flytekitplugins.multigpu.report.core.stragglers import StragglerWatch, WaitCount
 
 
 def named(shares, looks, seed=0):
@@ -36,7 +36,7 @@ def test_a_rank_that_is_slower_by_a_twentieth_is_let_be():
 
 
 def test_one_long_pause_and_the_start_are_not_counted():
-    tally = Tally()
+    wait_count = WaitCount()
     for moves, waiting in [(0, True)] * 9 + [(1, False), (1, True)] + [(2, True)] * 200 + [(3, False), (4, False)]:
-        tally.add(moves, waiting)
-    assert (tally.take(), tally.take()) == ((3, 1), (0, 0))
+        wait_count.add(moves, waiting)
+    assert (wait_count.take(), wait_count.take()) == ((3, 1), (0, 0))

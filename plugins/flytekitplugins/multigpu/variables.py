@@ -22,7 +22,7 @@ def problems(environ: Mapping[str, str]) -> list[str]:
     except ImportError:  # The cache needs fcntl. On Windows its variables are taken on trust.
         return refusals + platform.unknown_variables(environ, [n for n in environ if n.startswith(_BUNDLE_PREFIXES)])
     try:
-        settings.Settings.from_environ(environ)
+        settings.BundleSettings.from_environ(environ)
     except errors.BundleError as error:
         refusals.append(str(error))
     return refusals + platform.unknown_variables(environ, settings.VARIABLES)

@@ -18,11 +18,11 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import locks
+from ..system import locks
 from .entry import FORMAT_VERSION, DamagedEntry, Entry, EntryWriter
 from .errors import BundleError
 from .settings import CACHE_DIR
-from .tree import Member
+from .tree import ArchiveMember
 
 logger = logging.getLogger(__package__)
 
@@ -30,13 +30,15 @@ _KEY = re.compile(r"[0-9a-f]{64}(-pickle)?")
 
 
 @dataclass(frozen=True)
-class Usage:
+class CacheUsage:
     key: str
     size: int
     last_used: float
 
 
 class Cache:
+    """One user's cache directory. Any number of processes may use it at once."""
+
     def __init__(self, directory: str) -> None:
         self.directory = directory
 
@@ -84,7 +86,7 @@ class Cache:
                 os.utime(entry.descriptor)
         return entry
 
-    def publish(self, key: str, source: str, unpack: Callable[[EntryWriter], list[Member]]) -> Entry:
+    def publish(self, key: str, source: str, unpack: Callable[[EntryWriter], list[ArchiveMember]]) -> Entry:
         """Builds an entry and returns it in use. The caller holds `lock(key)`."""
         partial = self._path(key, "partial")
         with contextlib.ExitStack() as on_failure:
@@ -116,13 +118,13 @@ class Cache:
                 file.write(f"{alias} {key}")
             os.replace(partial, self._path(alias, "alias"))
 
-    def usage(self) -> list[Usage]:
+    def usage(self) -> list[CacheUsage]:
         """Every entry, the least recently used first."""
         found = []
         for key in filter(_KEY.fullmatch, self._names("bundle")):
             with contextlib.suppress(FileNotFoundError):
                 status = os.lstat(self._path(key, "bundle"))
-                found.append(Usage(key, status.st_size, status.st_mtime))
+                found.append(CacheUsage(key, status.st_size, status.st_mtime))
         return sorted(found, key=lambda usage: usage.last_used)
 
     def evict(self, key: str) -> bool:
@@ -139,7 +141,7 @@ class Cache:
             return False
         return True
 
-    def prune(self, max_size: int) -> list[Usage]:
+    def prune(self, max_size: int) -> list[CacheUsage]:
         """Clears what killed processes left, then evicts down to `max_size`. Returns what it evicted."""
         for name in self._names("partial") | self._names("lock"):
             with contextlib.suppress(BlockingIOError), self.lock(name, wait=False):

@@ -20,7 +20,7 @@ from .bytecode import Bytecode
 from .entry import Entry
 from .errors import BundleError, is_disk_full
 from .hiding import hiding_paths
-from .tree import Member
+from .tree import ArchiveMember
 
 logger = logging.getLogger(__package__)
 
@@ -82,6 +82,8 @@ def _mode_mask() -> int:
 
 
 class _Filler:
+    """In the process that installs a bundle: one pass that writes its members into the destination."""
+
     def __init__(self, destination: str, root: int, entry: Entry, partial_name: str) -> None:
         self._destination = destination
         self._root = root
@@ -121,7 +123,7 @@ class _Filler:
             ) from None
         logger.warning("%s in %s would hide the bundle's module, and is now %s.", path, self._destination, aside)
 
-    def _place(self, member: Member) -> None:
+    def _place(self, member: ArchiveMember) -> None:
         present = self._status(member.path)
         if member.kind == "directory":
             self._place_directory(member, present)
@@ -141,7 +143,7 @@ class _Filler:
         except FileNotFoundError:
             return None
 
-    def _place_directory(self, member: Member, present: os.stat_result | None) -> None:
+    def _place_directory(self, member: ArchiveMember, present: os.stat_result | None) -> None:
         if present and stat.S_ISDIR(present.st_mode):
             if member.mode is not None and present.st_uid == os.geteuid() and present.st_mode & 0o700 != 0o700:
                 with contextlib.suppress(OSError):  # Read-only from an earlier bundle; closed again at the end.
@@ -154,7 +156,7 @@ class _Filler:
             os.mkdir(member.path, dir_fd=self._root)
         self._created.add(member.path)
 
-    def _finish_directory(self, member: Member, mode: int) -> None:
+    def _finish_directory(self, member: ArchiveMember, mode: int) -> None:
         with contextlib.suppress(OSError):  # A directory of another user's keeps its own.
             present = os.lstat(member.path, dir_fd=self._root)
             if present.st_mode & 0o1777 != mode:
@@ -162,7 +164,7 @@ class _Filler:
             if member.path in self._created:
                 os.utime(member.path, (member.mtime, member.mtime), dir_fd=self._root)
 
-    def _matches(self, member: Member, present: os.stat_result) -> bool:
+    def _matches(self, member: ArchiveMember, present: os.stat_result) -> bool:
         if member.kind == "symlink":
             return stat.S_ISLNK(present.st_mode) and os.readlink(member.path, dir_fd=self._root) == member.target
         if (present.st_mode, present.st_size) != (stat.S_IFREG | self._mode(member), member.size):
@@ -176,10 +178,10 @@ class _Filler:
         finally:
             os.close(descriptor)
 
-    def _mode(self, member: Member) -> int:
+    def _mode(self, member: ArchiveMember) -> int:
         return (member.mode or 0) & self._mask
 
-    def _replace(self, member: Member, present: os.stat_result | None) -> None:
+    def _replace(self, member: ArchiveMember, present: os.stat_result | None) -> None:
         parent = member.path.rpartition("/")[0]
         partial = f"{parent}/{self._partial_name}" if parent else self._partial_name
         is_bytecode_gone = self._bytecode.discard(member.path)
@@ -197,7 +199,7 @@ class _Filler:
                 os.unlink(partial, dir_fd=self._root)
             raise
 
-    def _create(self, member: Member, path: str, *, keep_date: bool) -> None:
+    def _create(self, member: ArchiveMember, path: str, *, keep_date: bool) -> None:
         if member.kind == "symlink":
             os.symlink(member.target, path, dir_fd=self._root)
             return
@@ -216,7 +218,7 @@ class _Filler:
         finally:
             os.close(descriptor)
 
-    def _outdate_bytecode(self, member: Member, present: os.stat_result) -> None:
+    def _outdate_bytecode(self, member: ArchiveMember, present: os.stat_result) -> None:
         if present.st_mtime == member.mtime:
             with contextlib.suppress(OSError):
                 os.utime(member.path, dir_fd=self._root, follow_symlinks=False)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from .tree import Member
+from .tree import ArchiveMember
 
 FORMAT_VERSION = 1
 
@@ -37,7 +37,7 @@ class EntryWriter:
         self._checksum = zlib.crc32(data, self._checksum)
         self.size += len(data)
 
-    def finish(self, key: str, source: str, members: list[Member]) -> None:
+    def finish(self, key: str, source: str, members: list[ArchiveMember]) -> None:
         # No fsync: after a crash the checksum fails, and the entry is rebuilt.
         manifest_offset = self.size
         self.write(json.dumps({"key": key, "source": source, "members": members}).encode())
@@ -52,7 +52,7 @@ class Entry:
     descriptor: int
     key: str
     source: str
-    members: list[Member]
+    members: list[ArchiveMember]
 
     @classmethod
     def read(cls, descriptor: int, key: str, *, verify: bool = True) -> Entry:
@@ -69,11 +69,11 @@ class Entry:
             manifest = json.loads(os.pread(descriptor, end - manifest_offset, manifest_offset))
             if manifest["key"] != key:
                 raise DamagedEntry("it holds another bundle")
-            return cls(descriptor, key, manifest["source"], [Member(*fields) for fields in manifest["members"]])
+            return cls(descriptor, key, manifest["source"], [ArchiveMember(*fields) for fields in manifest["members"]])
         except (OSError, struct.error, ValueError, KeyError, TypeError) as error:
             raise DamagedEntry("it cannot be read") from error
 
-    def content(self, member: Member) -> Iterator[bytes]:
+    def content(self, member: ArchiveMember) -> Iterator[bytes]:
         return _chunks(self.descriptor, member.offset, member.offset + member.size)
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from ..storage.store import classified
 from .address import Address
 from .errors import BadArchive, BundleError
 from .remote import read_remote
-from .settings import BUNDLE_MAX_SIZE, Settings, format_size
+from .settings import BUNDLE_MAX_SIZE, BundleSettings, format_size
 
 logger = logging.getLogger(__package__)
 
@@ -40,7 +40,7 @@ class _Mismatch(BundleError):
 
 
 @contextlib.contextmanager
-def fetch(address: Address, scratch_dir: str, settings: Settings) -> Iterator[Archive]:
+def fetch(address: Address, scratch_dir: str, settings: BundleSettings) -> Iterator[Archive]:
     """Yields a private, verified copy. Raises `BundleError`, `BadArchive`, or `OSError` from the scratch directory."""
     # A file without a name leaves nothing behind a killed process, and nobody can change it after the check.
     with tempfile.TemporaryFile(dir=scratch_dir) as file:
@@ -49,7 +49,7 @@ def fetch(address: Address, scratch_dir: str, settings: Settings) -> Iterator[Ar
         yield Archive(file, digest)
 
 
-def _download(address: Address, file: IO[bytes], settings: Settings) -> str:
+def _download(address: Address, file: IO[bytes], settings: BundleSettings) -> str:
     attempt, mismatches, attempts = 0, 0, settings.attempts or _DEFAULT_ATTEMPTS
     passing = (Unavailable, Refused) if address.uri.startswith(_BUCKETS) else (Unavailable,)
     waits = pauses(_FIRST_PAUSE)

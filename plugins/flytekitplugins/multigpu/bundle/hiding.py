@@ -10,12 +10,12 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import machinery
 
-from .tree import Member
+from .tree import ArchiveMember
 
 _SUFFIXES = (*machinery.EXTENSION_SUFFIXES, *machinery.SOURCE_SUFFIXES, *machinery.BYTECODE_SUFFIXES)
 
 
-def hiding_paths(destination: str, members: Mapping[str, Member], directories: Iterable[str]) -> Iterator[str]:
+def hiding_paths(destination: str, members: Mapping[str, ArchiveMember], directories: Iterable[str]) -> Iterator[str]:
     """`directories` are those of the bundle that may hold older files. No path leads through a link."""
     for module in sorted(_contested(destination, members, directories)):
         as_package = [f"{module}/__init__{suffix}" for suffix in _SUFFIXES]
@@ -32,7 +32,7 @@ def hiding_paths(destination: str, members: Mapping[str, Member], directories: I
         yield from older
 
 
-def _contested(destination: str, members: Mapping[str, Member], directories: Iterable[str]) -> set[str]:
+def _contested(destination: str, members: Mapping[str, ArchiveMember], directories: Iterable[str]) -> set[str]:
     """The modules, as paths without a suffix, that something outside the bundle could stand for."""
     modules = set()
     for directory in directories:
@@ -46,5 +46,5 @@ def _contested(destination: str, members: Mapping[str, Member], directories: Ite
     return {m for m in modules if m in members or any(m + suffix in members for suffix in _SUFFIXES)}
 
 
-def _holds_modules(directory: str, members: Mapping[str, Member]) -> bool:
+def _holds_modules(directory: str, members: Mapping[str, ArchiveMember]) -> bool:
     return any(path.startswith(f"{directory}/") and path.endswith(_SUFFIXES) for path in members)

@@ -13,7 +13,7 @@ from .address import Address
 from .cache import Cache
 from .entry import DamagedEntry, Entry
 from .errors import BadArchive, BundleError, is_disk_full
-from .settings import CACHE_DIR, Settings
+from .settings import CACHE_DIR, BundleSettings
 from .tree import top_level_names
 
 logger = logging.getLogger(__package__)
@@ -39,7 +39,7 @@ def install(uri: str, dest_dir: str | None) -> Installed:
 
     It returns once the whole tree is there, however many processes call it at once. It has no deadline of its own.
     """
-    settings = Settings.from_environ(os.environ)
+    settings = BundleSettings.from_environ(os.environ)
     address = Address.parse(uri)
     destination = destinations.prepare(dest_dir)
     cache = _open_cache(settings)
@@ -69,7 +69,7 @@ def install(uri: str, dest_dir: str | None) -> Installed:
     return Installed(digest, destination, downloaded, extracted, top_level)
 
 
-def _open_cache(settings: Settings) -> Cache:
+def _open_cache(settings: BundleSettings) -> Cache:
     if settings.cache_dir:
         try:
             return Cache.at(settings.cache_dir)
@@ -78,7 +78,7 @@ def _open_cache(settings: Settings) -> Cache:
     return Cache.at(None)
 
 
-def _obtain_making_room(address: Address, cache: Cache, settings: Settings) -> _Obtained:
+def _obtain_making_room(address: Address, cache: Cache, settings: BundleSettings) -> _Obtained:
     try:
         return _obtain(address, cache, settings)
     except OSError as error:
@@ -88,7 +88,7 @@ def _obtain_making_room(address: Address, cache: Cache, settings: Settings) -> _
     return _obtain(address, cache, settings)
 
 
-def _obtain(address: Address, cache: Cache, settings: Settings) -> _Obtained:
+def _obtain(address: Address, cache: Cache, settings: BundleSettings) -> _Obtained:
     if address.md5 is None:
         return _download(address, cache, settings)  # Only its bytes can say which bundle this is.
     alias = f"md5-{address.md5}{_key_suffix(address)}"
@@ -108,7 +108,7 @@ def _look_up(alias: str, cache: Cache) -> _Obtained | None:
     return _Obtained(entry, downloaded=False, extracted=False) if entry else None
 
 
-def _download(address: Address, cache: Cache, settings: Settings) -> _Obtained:
+def _download(address: Address, cache: Cache, settings: BundleSettings) -> _Obtained:
     # A cache hit needs neither of these, and its time is mostly imports.
     from .fetch import fetch
     from .unpack import unpack_pickle, unpack_tar

@@ -20,7 +20,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE |
 
 
 @dataclass(frozen=True)
-class Settings:
+class BundleSettings:
     cache_dir: str | None = None
     cache_max_size: int = 10 * 2**30
     max_size: int = 4 * 2**30
@@ -29,7 +29,7 @@ class Settings:
     """None unless the platform has set a limit."""
 
     @classmethod
-    def from_environ(cls, environ: Mapping[str, str]) -> Settings:
+    def from_environ(cls, environ: Mapping[str, str]) -> BundleSettings:
         """Raises `BundleError` for a malformed value."""
         return cls(
             cache_dir=variable(environ, CACHE_DIR) or None,

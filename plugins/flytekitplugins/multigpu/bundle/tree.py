@@ -16,7 +16,7 @@ _LEAST_TEXT_BUDGET = 2**20
 _MODULE_SUFFIXES = (".py", ".pyc", ".so")
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     path: str
     kind: Literal["file", "directory", "symlink"]
     mode: int | None = None  # None for a directory that the archive only implies.
@@ -50,7 +50,7 @@ class Tree:
     """Members by path, with parents ahead of their children. As in tar, a later entry replaces an earlier one."""
 
     def __init__(self, max_entries: int) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, ArchiveMember] = {}
         self._max_entries = max_entries
         self._max_text = max(max_entries * _TEXT_BYTES_PER_ENTRY, _LEAST_TEXT_BUDGET)
         self._entries = 0
@@ -66,7 +66,7 @@ class Tree:
                 f"Leave files out with .flyteignore, or raise {BUNDLE_MAX_ENTRIES}.",
             )
 
-    def add(self, member: Member) -> None:
+    def add(self, member: ArchiveMember) -> None:
         self._add_parents(member.path)
         earlier = self.members.get(member.path)
         if earlier and earlier.kind == "directory" and member.kind != "directory":
@@ -92,10 +92,10 @@ class Tree:
             raise BadArchive(f"{quoted(path)} would be written through the {kind} {quoted(parent)}")
         for directory in reversed(missing):
             self.count(directory)
-            self.members[directory] = Member(directory, "directory")
+            self.members[directory] = ArchiveMember(directory, "directory")
 
 
-def top_level_names(members: Iterable[Member], destination: str) -> tuple[str, ...]:
+def top_level_names(members: Iterable[ArchiveMember], destination: str) -> tuple[str, ...]:
     """The modules and packages that the bundle offers. Directories that hold only data do not count."""
     names = set()
     for member in members:

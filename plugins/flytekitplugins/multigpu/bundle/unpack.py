@@ -13,8 +13,8 @@ from typing import IO, cast
 from .address import PICKLE_NAME
 from .entry import EntryWriter
 from .errors import BadArchive
-from .settings import BUNDLE_MAX_SIZE, Settings, format_size
-from .tree import MAX_PATH_BYTES, Member, Tree, quoted, relative_path
+from .settings import BUNDLE_MAX_SIZE, BundleSettings, format_size
+from .tree import MAX_PATH_BYTES, ArchiveMember, Tree, quoted, relative_path
 
 MAX_HEADER_BYTES = 64 * 1024
 _MAX_GLOBAL_HEADERS = 64
@@ -22,7 +22,7 @@ _CHUNK = 2**20
 _LATEST_MTIME = 2**33
 
 
-def unpack_tar(archive: IO[bytes], writer: EntryWriter, settings: Settings) -> list[Member]:
+def unpack_tar(archive: IO[bytes], writer: EntryWriter, settings: BundleSettings) -> list[ArchiveMember]:
     """Raises `BadArchive`, or `OSError` from the writer."""
     tree = Tree(settings.max_entries)
     with _reporting_damage():
@@ -45,14 +45,14 @@ def unpack_tar(archive: IO[bytes], writer: EntryWriter, settings: Settings) -> l
     return list(tree.members.values())
 
 
-def unpack_pickle(archive: IO[bytes], writer: EntryWriter, settings: Settings) -> list[Member]:
+def unpack_pickle(archive: IO[bytes], writer: EntryWriter, settings: BundleSettings) -> list[ArchiveMember]:
     """flytekit reads this kind compressed, so it is only checked and copied."""
     with _reporting_damage():
         _Inflated(archive, settings.max_size).drain()
     archive.seek(0)
     while chunk := archive.read(_CHUNK):
         writer.write(chunk)
-    return [Member(PICKLE_NAME, "file", 0o644, os.fstat(archive.fileno()).st_mtime, size=writer.size)]
+    return [ArchiveMember(PICKLE_NAME, "file", 0o644, os.fstat(archive.fileno()).st_mtime, size=writer.size)]
 
 
 def _add(header: tarfile.TarInfo, tar: tarfile.TarFile, tree: Tree, writer: EntryWriter, max_size: int) -> None:
@@ -66,17 +66,17 @@ def _add(header: tarfile.TarInfo, tar: tarfile.TarFile, tree: Tree, writer: Entr
             raise BadArchive(f"the entry {quoted(header.name)} would replace the destination itself")
         tree.count()  # The destination's own mode and times are not the bundle's to set.
     elif header.isdir():
-        tree.add(Member(path, "directory", mode, mtime))
+        tree.add(ArchiveMember(path, "directory", mode, mtime))
     elif header.issym():
         if not 0 < len(os.fsencode(header.linkname)) <= MAX_PATH_BYTES or "\0" in header.linkname:
             raise BadArchive(f"the link {quoted(path)} has an impossible target")
-        tree.add(Member(path, "symlink", target=header.linkname))
+        tree.add(ArchiveMember(path, "symlink", target=header.linkname))
     elif header.islnk():
         tree.add_hard_link(path, header.linkname)
     elif header.isreg():
         if writer.size + header.size > max_size:
             raise _too_large(max_size)
-        tree.add(Member(path, "file", mode, mtime, writer.size, header.size))
+        tree.add(ArchiveMember(path, "file", mode, mtime, writer.size, header.size))
         content = tar.extractfile(header) if header.issparse() else tar.fileobj
         assert content is not None
         for start in range(0, header.size, _CHUNK):

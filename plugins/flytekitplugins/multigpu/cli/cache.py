@@ -12,7 +12,7 @@ import click
 from ..bundle import BundleError
 from ..bundle.cache import Cache
 from ..bundle.entry import DamagedEntry
-from ..bundle.settings import CACHE_DIR, CACHE_MAX_SIZE, Settings, format_size, parse_size
+from ..bundle.settings import CACHE_DIR, CACHE_MAX_SIZE, BundleSettings, format_size, parse_size
 from ..system.wording import aligned
 
 
@@ -22,9 +22,9 @@ def command() -> None:
 
 
 @contextlib.contextmanager
-def _cache() -> Iterator[tuple[Cache, Settings]]:
+def _cache() -> Iterator[tuple[Cache, BundleSettings]]:
     try:
-        settings = Settings.from_environ(os.environ)
+        settings = BundleSettings.from_environ(os.environ)
         yield Cache.at(settings.cache_dir), settings
     except BundleError as error:
         raise click.ClickException(str(error)) from None

@@ -24,7 +24,7 @@ from ..system.wording import aligned
 
 JSON_VERSION = 1
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red"}
-_SWEEP_LIMIT = 10.0
+_SWEEP_TIMEOUT = 10.0
 
 
 def _seconds(text: str) -> float:
@@ -75,17 +75,17 @@ def command(
     raise SystemExit(int(status == "fail" or (strict and status == "warn")))
 
 
-async def _run(checks: list[Check], context: Context, limit: float, load_limit: float) -> list[Finding]:
+async def _run(checks: list[Check], context: Context, limit: float, load_timeout: float) -> list[Finding]:
     tree = ProcessTree()
     import_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
     runner = CheckRunner(
-        Spawner(tree, os.environ), limit, load_limit, code_environment={"PYTHONPATH": import_path}, quiet=True
+        Spawner(tree, os.environ), limit, load_timeout, code_environment={"PYTHONPATH": import_path}, quiet=True
     )
     try:
         return await runner.run(checks, context)
     finally:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(tree.sweep(everything=True), _SWEEP_LIMIT)
+            await asyncio.wait_for(tree.sweep(everything=True), _SWEEP_TIMEOUT)
 
 
 def _print_table(findings: list[Finding]) -> None:

@@ -12,7 +12,7 @@ from ..hangs.core import stack_socket
 from ..hangs.core.reports import Overview
 from ..protocol import wire
 
-_PATIENCE = 30
+_ANSWER_TIMEOUT = 30
 
 
 @click.command("stacks")
@@ -30,12 +30,12 @@ def command() -> None:
 
 def _ask(directory: Path) -> str | None:
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(_PATIENCE)
+        connection.settimeout(_ANSWER_TIMEOUT)
         try:
             with stack_socket.of(directory) as address:
                 connection.connect(address)
             return wire.decode_as(Overview, connection.makefile("rb").readline(wire.MAX_MESSAGE_BYTES)).text
         except TimeoutError:
-            raise click.ClickException(f"The agent in {directory} did not answer within {_PATIENCE} s.") from None
+            raise click.ClickException(f"The agent in {directory} did not answer within {_ANSWER_TIMEOUT} s.") from None
         except (OSError, wire.BadMessage):
             return None

@@ -16,7 +16,7 @@ _POLL = 0.01
 
 
 @dataclass(frozen=True)
-class Seen:
+class SeenEvent:
     timestamp: float
     kind: EventKind
     text: str
@@ -25,10 +25,10 @@ class Seen:
     step: int | None
 
 
-class Attempt:
-    def __init__(self, job: LocalJob, prefix: Path, on_event: Callable[[Seen], None]) -> None:
+class DrillAttempt:
+    def __init__(self, job: LocalJob, prefix: Path, on_event: Callable[[SeenEvent], None]) -> None:
         self.prefix = prefix
-        self.events: list[Seen] = []
+        self.events: list[SeenEvent] = []
         self._job = job
         self._on_event = on_event
         self._file = prefix / "events.jsonl"
@@ -47,9 +47,9 @@ class Attempt:
     def is_over(self) -> bool:
         return self._lead_status() is not None
 
-    def wait_for(self, *kinds: EventKind, since: float = 0.0, patience: float = float("inf")) -> Seen | None:
-        """The first such event from `since` on. None if the attempt, or the patience, ends first."""
-        deadline, looked_at = time.monotonic() + patience, 0
+    def wait_for(self, *kinds: EventKind, since: float = 0.0, timeout: float = float("inf")) -> SeenEvent | None:
+        """The first such event from `since` on. None if the attempt, or the timeout, ends first."""
+        deadline, looked_at = time.monotonic() + timeout, 0
         while True:
             is_over = self.is_over
             self._catch_up()
@@ -74,5 +74,5 @@ class Attempt:
             while (line := file.readline()).endswith(b"\n"):
                 self._read += len(line)
                 fields = json.loads(line)
-                self.events.append(Seen(**{name: fields[name] for name in Seen.__dataclass_fields__}))
+                self.events.append(SeenEvent(**{name: fields[name] for name in SeenEvent.__dataclass_fields__}))
                 self._on_event(self.events[-1])

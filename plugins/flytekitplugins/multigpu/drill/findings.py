@@ -5,15 +5,15 @@ from __future__ import annotations
 from ..report.core.model import DECK_NAME
 from ..settings.values import format_duration
 from .plan import Plan
-from .rehearsal import Outcome
+from .rehearsal import DrillOutcome
 
 
-def has_passed(plan: Plan, outcome: Outcome) -> bool:
+def has_passed(plan: Plan, outcome: DrillOutcome) -> bool:
     """The task went on, and kept its work. A bad node is found before there is any work."""
     return bool(outcome.recovered and not outcome.verdict and (outcome.resumed or plan.fault == "bad-node"))
 
 
-def text(plan: Plan, outcome: Outcome) -> str:
+def text(plan: Plan, outcome: DrillOutcome) -> str:
     rows = {"Detected": _detection(plan, outcome), "Recovered": _recovery(plan, outcome)}
     if plan.fault != "bad-node" and outcome.recovered:
         rows["Resumed"] = _resumption(outcome)
@@ -26,7 +26,7 @@ def text(plan: Plan, outcome: Outcome) -> str:
     return "\n".join([*lines, *(f"What to change: {advice}" for advice in _advice(plan, outcome))])
 
 
-def _detection(plan: Plan, outcome: Outcome) -> str:
+def _detection(plan: Plan, outcome: DrillOutcome) -> str:
     if outcome.detected is None:
         return "not here: the task has one pod, whose loss only Kubernetes can notice"
     took = _seconds(outcome.detected.timestamp - outcome.injected)
@@ -40,7 +40,7 @@ def _detection(plan: Plan, outcome: Outcome) -> str:
     return words
 
 
-def _recovery(plan: Plan, outcome: Outcome) -> str:
+def _recovery(plan: Plan, outcome: DrillOutcome) -> str:
     if outcome.recovered is None:
         return "no"
     since = outcome.detected.timestamp if outcome.detected else outcome.injected
@@ -50,7 +50,7 @@ def _recovery(plan: Plan, outcome: Outcome) -> str:
     return f"{_seconds(outcome.recovered.timestamp - since)} later, {'in a new attempt' if outcome.retried else how}"
 
 
-def _resumption(outcome: Outcome) -> str:
+def _resumption(outcome: DrillOutcome) -> str:
     if outcome.resumed is None:
         return "no: it started over"
     step = outcome.resumed.step
@@ -58,7 +58,7 @@ def _resumption(outcome: Outcome) -> str:
     return f"from {source}, {_seconds(outcome.resumed.timestamp - outcome.injected)} after the fault"
 
 
-def _advice(plan: Plan, outcome: Outcome) -> list[str]:
+def _advice(plan: Plan, outcome: DrillOutcome) -> list[str]:
     advice = []
     if outcome.recovered is None and not outcome.retried:
         advice.append("set `max_restarts` in the task's config, or `retries` in @task, so that it goes on after this.")
@@ -66,7 +66,7 @@ def _advice(plan: Plan, outcome: Outcome) -> list[str]:
         advice.append(outcome.verdict.remedy or "find out why the task fails after a restart. Its log says more.")
     if plan.fault != "bad-node" and outcome.saved is None and outcome.resumed is None:
         advice.append(
-            f"no checkpoint was complete {format_duration(plan.patience)} into the run. Call "
+            f"no checkpoint was complete {format_duration(plan.checkpoint_timeout)} into the run. Call "
             "`checkpoints.save(path, step=step)` on every rank, or raise --patience if the first save comes later. "
             "Files that the task keeps by other means are not seen."
         )

@@ -27,7 +27,7 @@ class Plan:
     """The task's own."""
     shortened: tuple[str, float] | None
     """The limit that ends the fault, and its value in the drill."""
-    patience: float
+    checkpoint_timeout: float
     to_end: bool
 
     @property
@@ -41,7 +41,7 @@ class Plan:
         return self.task.job.pods > self.task.job.min_pods
 
 
-def make(task: SupervisedTask, fault: FaultName, *, limit: float, patience: float, to_end: bool) -> Plan:
+def make(task: SupervisedTask, fault: FaultName, *, limit: float, checkpoint_timeout: float, to_end: bool) -> Plan:
     own = task.job
     try:
         settings = platform.resolve(own, {**os.environ, **(task.environment or {})})
@@ -56,4 +56,4 @@ def make(task: SupervisedTask, fault: FaultName, *, limit: float, patience: floa
         timeouts[name], shortened = limit, (name, limit)
     takes_a_pod = fault == "bad-node" or (fault in ("node-loss", "preempt") and own.pods > own.min_pods)
     job = replace(local.as_local(own, spares=int(takes_a_pod and own.min_pods > 1)), timeouts=Timeouts(**timeouts))
-    return Plan(task, fault, job, settings, shortened, patience, to_end)
+    return Plan(task, fault, job, settings, shortened, checkpoint_timeout, to_end)

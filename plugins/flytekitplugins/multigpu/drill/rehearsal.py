@@ -18,7 +18,7 @@ from ..report.core.model import Cause, EventKind
 from ..settings.values import variable
 from ..tasks.local import LocalJob
 from . import faults
-from .attempt import Attempt, Seen
+from .attempt import DrillAttempt, SeenEvent
 from .plan import DrillError, Plan
 
 _CHECKS_VARIABLE = "FLYTE_MULTIGPU_HEALTH_CHECKS"
@@ -28,14 +28,14 @@ _TOLD = ("round_started", "check_failed", "fault", "checkpoint_resumed", "pod_lo
 
 
 @dataclass
-class Outcome:
+class DrillOutcome:
     injected: float = 0.0
     """As every time here, in seconds since 1970."""
-    saved: Seen | None = None
+    saved: SeenEvent | None = None
     """The newest checkpoint from before the recovery."""
-    detected: Seen | None = None
-    recovered: Seen | None = None
-    resumed: Seen | None = None
+    detected: SeenEvent | None = None
+    recovered: SeenEvent | None = None
+    resumed: SeenEvent | None = None
     retried: bool = False
     replaced: bool = False
     verdict: Cause | None = None
@@ -46,16 +46,18 @@ class Outcome:
 
 
 class Rehearsal:
+    """In `flyte-multigpu drill`: one drill, from the task's start through the fault to its outcome."""
+
     def __init__(self, plan: Plan, inputs: LiteralMap, directory: Path, say: Callable[[str], None]) -> None:
         self._plan = plan
         self._inputs = inputs
         self._directory = directory
         self._say = say
         self._stack = contextlib.ExitStack()
-        self._outcome = Outcome()
+        self._outcome = DrillOutcome()
         self._frozen: list[psutil.Process] = []
 
-    def run(self) -> Outcome:
+    def run(self) -> DrillOutcome:
         """Raises DrillError."""
         with self._stack:
             self._log = self._stack.enter_context((self._directory / "log").open("w", errors="replace"))
@@ -93,7 +95,7 @@ class Rehearsal:
             outcome.recovered = self._await_recovery(attempt, 0.0)
         self._follow(attempt, 0.0 if outcome.retried or not outcome.detected else outcome.detected.timestamp)
 
-    def _begin(self, previous: Attempt | None) -> Attempt:
+    def _begin(self, previous: DrillAttempt | None) -> DrillAttempt:
         plan = self._plan
         prefix = self._directory / ("retry" if previous else "attempt")
         prefix.mkdir()
@@ -108,22 +110,22 @@ class Rehearsal:
             previous=previous.prefix if previous else None,
             log=self._log,
         )
-        attempt = Attempt(self._stack.enter_context(job), prefix, self._tell)
+        attempt = DrillAttempt(self._stack.enter_context(job), prefix, self._tell)
         checks = variable({**os.environ, **(plan.task.environment or {})}, _CHECKS_VARIABLE)
         for index in range(plan.job.pods):
             is_bad = plan.fault == "bad-node" and index == plan.victim and not previous
             attempt.start(index, {_CHECKS_VARIABLE: f"{checks},{faults.BAD_NODE_CHECK}"} if is_bad else None)
         return attempt
 
-    def _tell(self, event: Seen) -> None:
+    def _tell(self, event: SeenEvent) -> None:
         if event.kind in _TOLD:
             self._say(event.text)
 
-    def _inject(self, attempt: Attempt) -> None:
+    def _inject(self, attempt: DrillAttempt) -> None:
         plan = self._plan
         if attempt.wait_for(*_AT_WORK, "fault"):
-            attempt.wait_for("checkpoint_saved", patience=plan.patience)
-        if attempt.wait_for("verdict", "fault", patience=0) or attempt.is_over:
+            attempt.wait_for("checkpoint_saved", timeout=plan.checkpoint_timeout)
+        if attempt.wait_for("verdict", "fault", timeout=0) or attempt.is_over:
             raise self._ended_early(attempt, "The task ended or failed before the fault was due")
         agent, pod = attempt.agents[plan.victim], f"pod local-worker-{plan.victim}"
         if plan.fault in ("crash", "hang"):
@@ -143,22 +145,22 @@ class Rehearsal:
             self._frozen = faults.freeze(agent)
             self._say(f"Froze every process of {pod}, as if its node had died.")
 
-    def _replace_victim(self, attempt: Attempt) -> None:
+    def _replace_victim(self, attempt: DrillAttempt) -> None:
         """Kubernetes starts a pod's replacement only once the pod is gone."""
         with contextlib.suppress(psutil.Error):
             old = psutil.Process(attempt.agents[self._plan.victim])
             while old.status() != psutil.STATUS_ZOMBIE:
-                attempt.wait_for(patience=0.02)
+                attempt.wait_for(timeout=0.02)
         if not attempt.is_over:
             attempt.start(self._plan.victim)
             self._outcome.replaced = True
             self._say("Started a replacement for the pod.")
 
-    def _await_recovery(self, attempt: Attempt, since: float) -> Seen | None:
+    def _await_recovery(self, attempt: DrillAttempt, since: float) -> SeenEvent | None:
         started = attempt.wait_for("round_started", since=since)
         return attempt.wait_for(*_AT_WORK, since=started.timestamp) if started else None
 
-    def _flyte_would_retry(self, attempt: Attempt) -> bool:
+    def _flyte_would_retry(self, attempt: DrillAttempt) -> bool:
         report = attempt.report()
         if report is None:  # Its only pod died without a word.
             return True
@@ -167,16 +169,18 @@ class Rehearsal:
             verdict and verdict.recoverable and (verdict.origin == "system" or self._plan.task.metadata.retries)
         )
 
-    def _follow(self, attempt: Attempt, since: float) -> None:
+    def _follow(self, attempt: DrillAttempt, since: float) -> None:
         plan, outcome = self._plan, self._outcome
         if plan.to_end:
             attempt.wait_for()
         elif outcome.recovered and plan.fault != "bad-node":
             # A new checkpoint shows that the work goes on, and that the task has resumed if it ever will.
-            attempt.wait_for("checkpoint_saved", "fault", since=outcome.recovered.timestamp, patience=plan.patience)
-        outcome.resumed = attempt.wait_for("checkpoint_resumed", since=since, patience=0)
-        again = outcome.recovered and attempt.wait_for("fault", since=outcome.recovered.timestamp, patience=0)
-        if attempt.wait_for("verdict", patience=0):
+            attempt.wait_for(
+                "checkpoint_saved", "fault", since=outcome.recovered.timestamp, timeout=plan.checkpoint_timeout
+            )
+        outcome.resumed = attempt.wait_for("checkpoint_resumed", since=since, timeout=0)
+        again = outcome.recovered and attempt.wait_for("fault", since=outcome.recovered.timestamp, timeout=0)
+        if attempt.wait_for("verdict", timeout=0):
             attempt.wait_for()
             report = attempt.report()
             outcome.verdict = report.verdict if report else None
@@ -186,8 +190,8 @@ class Rehearsal:
         if not attempt.is_over:
             self._say("That is enough to tell. Stopping the task with SIGTERM.")
 
-    def _ended_early(self, attempt: Attempt, what: str) -> DrillError:
-        trouble = attempt.wait_for("fault", "check_failed", "verdict", patience=0)
+    def _ended_early(self, attempt: DrillAttempt, what: str) -> DrillError:
+        trouble = attempt.wait_for("fault", "check_failed", "verdict", timeout=0)
         if trouble and trouble.code:
             return DrillError(f"{what}. {trouble.code}: {trouble.text} See {self._directory / 'log'}")
         return DrillError(

@@ -18,7 +18,7 @@ from ..settings.values import format_duration
 from ..system.wording import aligned
 from ..tasks.supervised import SupervisedTask
 from . import advice
-from .deadlines import Deadline, deadlines, worst_case
+from .fault_times import FaultTime, fault_times, worst_case
 from .loading import CannotExplain, image_specs, template_of
 from .pods import Json, Pods, base_container, custom_of, pods_of, variables_of
 from .sources import Setting, Variables, settings_in_force
@@ -30,6 +30,8 @@ _WIDTH = 116
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `flyte-multigpu explain` has found out about a task."""
+
     task: str
     config: str
     task_type: str
@@ -37,7 +39,7 @@ class Explanation:
     pods: list[Pods]
     run_policy: Json
     settings: list[Setting]
-    deadlines: list[Deadline]
+    fault_times: list[FaultTime]
     worst_case: float
     warnings: list[str]
 
@@ -56,14 +58,14 @@ class Explanation:
                     "noticed_seconds": _finite(each.noticed),
                     "verdict_seconds": _finite(each.verdict),
                 }
-                for each in self.deadlines
+                for each in self.fault_times
             ],
             "worst_case_seconds": _finite(self.worst_case),
             "warnings": self.warnings,
         }
 
     def text(self) -> str:
-        faults = [(each.fault, _span(each.noticed), _span(each.verdict)) for each in self.deadlines]
+        faults = [(each.fault, _span(each.noticed), _span(each.verdict)) for each in self.fault_times]
         policy = ", ".join(f"{name} {value}" for name, value in self.run_policy.items()).replace("CLEANPOD_POLICY_", "")
         lines = [
             f"{self.task}: {self.config}, as {_KINDS[self.job.layout]} (Flyte task type {self.task_type})",
@@ -108,7 +110,7 @@ def explain(task: SupervisedTask, environ: Mapping[str, str], base: Json | None 
         pods=pods,
         run_policy=MessageToDict(custom.run_policy, preserving_proto_field_name=True) if custom else {},
         settings=settings_in_force(settings, variables),
-        deadlines=deadlines(settings),
+        fault_times=fault_times(settings),
         worst_case=worst_case(settings),
         warnings=[*advice.warnings(template, pods, settings), *all_variables.problems(variables.values)],
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import fcntl
 import hashlib
 import os
 import shutil
@@ -13,10 +12,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ..system import locks
 from . import packages
 from .errors import HorovodBuildError
 from .proof import prove_all_reduce
-from .steps import Log
+from .steps import BuildLog
 from .target import HOROVOD_VERSION, Target, inspect_environment
 from .toolchain import require_toolchain
 from .wheel import build_wheel, default_jobs, tool_environment
@@ -73,7 +73,13 @@ def install_horovod(
 
 
 def _install(
-    target: Target, entry: Path, source: Path | None, jobs: int, rebuild: bool, log: Log, say: Callable[[str], None]
+    target: Target,
+    entry: Path,
+    source: Path | None,
+    jobs: int,
+    rebuild: bool,
+    log: BuildLog,
+    say: Callable[[str], None],
 ) -> Outcome:
     wheel = None if rebuild else next(entry.glob("horovod-*.whl"), None)
     outcome = Outcome.FROM_CACHE if wheel else Outcome.BUILT
@@ -98,7 +104,7 @@ def _install(
     return outcome
 
 
-def _cached_source(directory: Path, scratch: Path, log: Log, say: Callable[[str], None]) -> Path:
+def _cached_source(directory: Path, scratch: Path, log: BuildLog, say: Callable[[str], None]) -> Path:
     cached = directory / packages.SOURCE_NAME
     with contextlib.suppress(FileNotFoundError, HorovodBuildError):
         packages.verify_source(cached)
@@ -115,20 +121,20 @@ def _publish(file: Path, directory: Path) -> Path:
     return partial.replace(directory / file.name)
 
 
-def _fresh_log(path: Path) -> Log:
+def _fresh_log(path: Path) -> BuildLog:
     path.write_text("")
-    return Log(path)
+    return BuildLog(path)
 
 
 @contextlib.contextmanager
 def _exclusive(entry: Path, say: Callable[[str], None]) -> Iterator[None]:
     entry.mkdir(parents=True, exist_ok=True)
-    with (entry / "lock").open("w") as lock:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locks.exclusive(str(entry / "lock"), wait=False))
         except BlockingIOError:
             say("Waiting for another install-horovod to finish")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.enter_context(locks.exclusive(str(entry / "lock")))
         yield
 
 

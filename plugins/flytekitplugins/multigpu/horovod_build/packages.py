@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .errors import HorovodBuildError
-from .steps import Log
+from .steps import BuildLog
 from .target import HOROVOD_VERSION
 
 SOURCE_NAME = f"horovod-{HOROVOD_VERSION}.tar.gz"
@@ -54,7 +54,7 @@ def missing_requirements() -> list[str]:
     return [name for name in _REQUIREMENTS if not _is_installed(name)]
 
 
-def install(arguments: list[str], log: Log) -> None:
+def install(arguments: list[str], log: BuildLog) -> None:
     log.run(
         [*install_command(), *arguments],
         cwd=Path.cwd(),  # uv reads its project's settings from here.
@@ -71,7 +71,7 @@ def verify_source(source: Path) -> None:
         )
 
 
-def download_source(scratch: Path, log: Log) -> Path:
+def download_source(scratch: Path, log: BuildLog) -> Path:
     """Lets pip fetch the source package, so that all of its index, proxy and certificate settings apply."""
     # pip runs setup.py to read the metadata. It checks the pinned hash first, and the variable rules out a compile.
     environ = {**os.environ, "HOROVOD_SKIP_COMPILE": "1"}

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from .errors import HorovodBuildError
-from .steps import Log
+from .steps import BuildLog
 
 _TIMEOUT = 300
 # horovodrun puts its whole environment on the ranks' command lines, where anyone can read it.
@@ -28,7 +28,7 @@ if total != 3:
 """
 
 
-def prove_all_reduce(log: Log) -> None:
+def prove_all_reduce(log: BuildLog) -> None:
     """Raises `HorovodBuildError` unless two ranks, started by horovodrun on loopback, get the right sum."""
     options = ["--gloo", "-np", "2", "-H", "127.0.0.1:2", "--network-interface", "lo", "--start-timeout", "120"]
     environ = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}

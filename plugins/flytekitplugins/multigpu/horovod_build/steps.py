@@ -21,7 +21,7 @@ _URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[^\s?]+=\S+")
 
 
 @dataclass(frozen=True)
-class Log:
+class BuildLog:
     """The file that keeps the output of every step."""
 
     path: Path

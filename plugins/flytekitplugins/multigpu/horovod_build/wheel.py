@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from .patches import patch_source
-from .steps import Log
+from .steps import BuildLog
 from .target import HOROVOD_VERSION, Target
 
 _BYTES_PER_COMPILER = 2 * 2**30
@@ -61,7 +61,9 @@ def unpack_source(source: Path, scratch: Path) -> Path:
     return scratch / f"horovod-{HOROVOD_VERSION}"
 
 
-def build_wheel(source: Path, target: Target, scratch: Path, jobs: int, log: Log, say: Callable[[str], None]) -> Path:
+def build_wheel(
+    source: Path, target: Target, scratch: Path, jobs: int, log: BuildLog, say: Callable[[str], None]
+) -> Path:
     tree = unpack_source(source, scratch)
     patch_source(tree, target)
     if target.nccl:

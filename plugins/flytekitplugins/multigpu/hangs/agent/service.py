@@ -33,7 +33,7 @@ from . import kernel, stacks
 from .gpus import GpuActivity
 from .rank_processes import RankProcesses
 from .stack_server import StackServer
-from .tracker import Tracker
+from .tracker import RankTracker
 from .work import CALLS, GPU, IO, NETWORK
 
 _SHORTEST_WINDOW = 0.45
@@ -44,11 +44,13 @@ _SOURCES = {IO: "/proc/PID/io is absent or closed", NETWORK: "the kernel refuses
 
 
 class Watching(Service):
+    """In the agent: follows each rank's progress and work, and sends their states when the lead needs them."""
+
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod)
         self._settle = settle_time(pod.settings.limits)
         self._round = -1
-        self._trackers: dict[int, Tracker] = {}
+        self._trackers: dict[int, RankTracker] = {}
         self._processes = RankProcesses()
         self._gpus = GpuActivity(pod)
         self._stack_server = StackServer(pod)
@@ -73,7 +75,7 @@ class Watching(Service):
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
         self._round, self._outline, self._processes = start.round, None, RankProcesses()
-        self._trackers = {rank.number: Tracker(rank, self.pod.settings, self._now()) for rank in ranks}
+        self._trackers = {rank.number: RankTracker(rank, self.pod.settings, self._now()) for rank in ranks}
         for kind, counters in ((IO, kernel.io_bytes(os.getpid())), (NETWORK, kernel.tcp_bytes())):
             if counters is None:
                 self._warn_of_unreadable(kind)

@@ -11,9 +11,9 @@ from ...system.link import Link
 from ...system.logs import log
 from ..core import stack_socket
 from ..core.reports import Overview, OverviewWanted
-from ..core.watch import PATIENCE
+from ..core.watch import SHORT_REPLY_TIMEOUT
 
-_PATIENCE = PATIENCE + 5
+_OVERVIEW_TIMEOUT = SHORT_REPLY_TIMEOUT + 5
 
 
 class StackServer:
@@ -45,7 +45,7 @@ class StackServer:
         self._askers.add(asker)
         self._pod.send(OverviewWanted())
         try:
-            link.send(await asyncio.wait_for(asker, _PATIENCE))
+            link.send(await asyncio.wait_for(asker, _OVERVIEW_TIMEOUT))
         except asyncio.TimeoutError:
             state = f"Pod {self._pod.identity.name}: {self._pod.step}."
             link.send(Overview(f"The job's ranks are not running, or are being stopped. {state}"))

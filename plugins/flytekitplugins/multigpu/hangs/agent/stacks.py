@@ -19,9 +19,9 @@ import psutil
 from ...protocol.failure import shorten
 from ...system import frames
 from ..core.rank_messages import DOORBELL, DUMPS, STACK_SIGNAL
-from ..core.reports import Stack
+from ..core.reports import StackGroup
 from . import kernel
-from .tracker import Tracker, is_stopped
+from .tracker import RankTracker, is_stopped
 
 _ANSWER_TIMEOUT = 4.0
 _DUMP_TIMEOUT = 1.0
@@ -34,15 +34,15 @@ _THREAD_TITLE = re.compile(r"^(?:Current t|T)hread (?:0x\w+|(.*)) .*\(most recen
 
 
 async def take(
-    trackers: Sequence[Tracker], children: Mapping[int, list[int]], clock: Callable[[], float]
-) -> list[Stack]:
+    trackers: Sequence[RankTracker], children: Mapping[int, list[int]], clock: Callable[[], float]
+) -> list[StackGroup]:
     """Also leaves each tracker with a status that is newer than this call, or else silent."""
     live = [tracker for tracker in trackers if tracker.pid and not tracker.rank.reported]
     for tracker in live:
         tracker.stacks = None
         _ring(tracker)
 
-    def may_yet_answer(tracker: Tracker) -> bool:
+    def may_yet_answer(tracker: RankTracker) -> bool:
         return tracker.stacks is None and bool(tracker.pid) and not (tracker.is_silent(clock()) or tracker.is_stopped())
 
     await _until(lambda: not any(map(may_yet_answer, live)), _ANSWER_TIMEOUT)
@@ -52,19 +52,19 @@ async def take(
             *(_child_stack(t, pid) for t in live for pid in children.get(t.rank.number, [])[:_MOST_CHILDREN])
         ),
     )
-    ranks_with: dict[Stack, set[int]] = defaultdict(set)
+    ranks_with: dict[StackGroup, set[int]] = defaultdict(set)
     for stack in filter(None, (*own, *of_children)):
         ranks_with[replace(stack, ranks=())].update(stack.ranks)
     return [replace(stack, ranks=tuple(sorted(ranks))) for stack, ranks in ranks_with.items()][:_MOST_STACKS]
 
 
-async def _until(condition: Callable[[], bool], patience: float) -> None:
-    deadline = time.monotonic() + patience
+async def _until(condition: Callable[[], bool], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
 
 
-def _ring(tracker: Tracker) -> None:
+def _ring(tracker: RankTracker) -> None:
     with contextlib.suppress(OSError):
         bell = os.open(tracker.rank.directory / DOORBELL, os.O_WRONLY | os.O_NONBLOCK)
         try:
@@ -73,7 +73,7 @@ def _ring(tracker: Tracker) -> None:
             os.close(bell)
 
 
-async def _own_stack(tracker: Tracker) -> Stack | None:
+async def _own_stack(tracker: RankTracker) -> StackGroup | None:
     dump = tracker.stacks
     if dump is None and (pid := tracker.pid) and not is_stopped(pid):
         # Aimed at the reporter's thread, the signal cuts short no system call of the user's.
@@ -82,21 +82,23 @@ async def _own_stack(tracker: Tracker) -> Stack | None:
     return describe(tracker.rank.number, dump) if dump else None
 
 
-async def _child_stack(tracker: Tracker, pid: int) -> Stack | None:
+async def _child_stack(tracker: RankTracker, pid: int) -> StackGroup | None:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         ranks, child = (tracker.rank.number,), "child process"
         if is_stopped(pid):
-            return Stack(ranks, f"  {process.name()} is stopped by SIGSTOP or a debugger.", child=child)
+            return StackGroup(ranks, f"  {process.name()} is stopped by SIGSTOP or a debugger.", child=child)
         # A dump reads other threads' frames without the GIL, which is safe only while they rest.
         if process.status() != psutil.STATUS_RUNNING and (dump := await _dump(tracker, pid, pid)):
             return describe(tracker.rank.number, dump, "DataLoader worker" if " in _worker_loop" in dump else child)
         if process.status() != psutil.STATUS_ZOMBIE:  # Only the name: a command line may hold a secret.
-            return Stack(ranks, f"  {process.name()} is {process.status()}. No Python stack was taken.", child=child)
+            return StackGroup(
+                ranks, f"  {process.name()} is {process.status()}. No Python stack was taken.", child=child
+            )
     return None
 
 
-async def _dump(tracker: Tracker, pid: int, target: int) -> str:
+async def _dump(tracker: RankTracker, pid: int, target: int) -> str:
     file = (tracker.rank.directory / DUMPS / str(pid)).resolve()
     with contextlib.suppress(OSError):
         # After an exec, or in a daemon that closed its descriptors, the handler is gone or would write elsewhere.
@@ -116,7 +118,7 @@ async def _dump(tracker: Tracker, pid: int, target: int) -> str:
     return ""
 
 
-def describe(rank: int, dump: str, child: str = "") -> Stack:
+def describe(rank: int, dump: str, child: str = "") -> StackGroup:
     """From faulthandler's text, in which the main thread comes last."""
     threads = []
     for block in reversed(dump.strip().split("\n\n")):
@@ -138,7 +140,7 @@ def describe(rank: int, dump: str, child: str = "") -> Stack:
         lines += [f"  In {label}{copies}:", *(f"  {line}" for line in _render(own))]
     anywhere = [frame for _, stack in threads for frame in stack]
     location = frames.users_frame(main if child else anywhere)
-    return Stack((rank,), shorten("\n".join(lines), _MAX_STACK_CHARACTERS), str(location or ""), child)
+    return StackGroup((rank,), shorten("\n".join(lines), _MAX_STACK_CHARACTERS), str(location or ""), child)
 
 
 def _render(innermost_first: Sequence[frames.Frame]) -> list[str]:

@@ -12,7 +12,7 @@ import psutil
 from ...agent.ranks import Rank
 from ...sections import SECTIONS, OpenSection, open_sections
 from ...settings.platform import Settings
-from ..core.rank_messages import ANSWERS, TALLY, GroupJoined, RankStatus
+from ..core.rank_messages import ANSWERS, COUNTS_FILE, GroupJoined, RankStatus
 from ..core.reports import Condition, RankState, Section, settle_time
 from . import kernel
 from .calls import CallMeter
@@ -21,8 +21,11 @@ from .work import LIKE_SPINNING, WorkMeter
 _SILENCE = 1.5
 
 
-class Tracker:
-    """All times are on the service's clock, which stands still while the agent does."""
+class RankTracker:
+    """In the agent: one rank's state, and since when it has held.
+
+    All times are on the service's clock, which stands still while the agent does.
+    """
 
     def __init__(self, rank: Rank, settings: Settings, now: float) -> None:
         limits = settings.limits
@@ -142,7 +145,7 @@ class Tracker:
 
     def _collectives(self) -> int:
         with contextlib.suppress(OSError, struct.error):
-            return int(sum(struct.unpack("2q", (self.rank.directory / TALLY).read_bytes())))
+            return int(sum(struct.unpack("2q", (self.rank.directory / COUNTS_FILE).read_bytes())))
         return 0
 
 

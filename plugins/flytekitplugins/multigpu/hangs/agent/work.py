@@ -33,6 +33,8 @@ TcpBytes = Mapping[int, tuple[int, int]] | None
 
 
 class WorkMeter:
+    """In the agent: measures the work of one rank's processes from one look to the next."""
+
     def __init__(self, span: float) -> None:
         """Work must also show in the average over `span` seconds, so that a monitor's rare burst is not work."""
         self._span = span

@@ -20,7 +20,7 @@ _AHEAD_OF_TORCH = 10.0
 
 
 @dataclass(frozen=True)
-class Finding:
+class HangFinding:
     limit_name: LimitName
     limit: float
     lasted: float
@@ -43,7 +43,7 @@ class Finding:
 
 
 @dataclass(eq=False)
-class _Meeting:
+class _SharedWait:
     """The ranks that wait in one group, or for one transfer."""
 
     waits: dict[int, Wait] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class _Meeting:
         return [] if self.blockers else [rank for rank, wait in self.waits.items() if wait.spins == "gpu"]
 
 
-def assess(states: Sequence[RankState], limits: Limits) -> Finding | None:
+def assess(states: Sequence[RankState], limits: Limits) -> HangFinding | None:
     """`states` is indexed by rank. Takes time in proportion to the ranks and the members of the groups they wait in."""
     if all(state.condition == "finished" for state in states):
         return None
@@ -70,70 +70,72 @@ def assess(states: Sequence[RankState], limits: Limits) -> Finding | None:
 
 
 class _Analysis:
+    """In the lead's coordinator: works out who waits for whom, from one set of rank states."""
+
     def __init__(self, states: Sequence[RankState], limits: Limits) -> None:
         self._states = states
         self._limits = limits
         self._since_section = min((s.since_section for s in states if not s.section), default=math.inf)
         self._since_lone_work = min(state.since_lone_work for state in states)
-        self._meetings_of: dict[int, list[_Meeting]] = defaultdict(list)
-        self._meetings = self._gather()
+        self._shared_waits_of: dict[int, list[_SharedWait]] = defaultdict(list)
+        self._shared_waits = self._gather()
         self._spread_activity()
 
-    def finding(self) -> Finding:
-        ordinary = self._among_waits() if self._meetings else self._idleness()
+    def finding(self) -> HangFinding:
+        ordinary = self._among_waits() if self._shared_waits else self._idleness()
         return self._under_section(ordinary) or ordinary
 
-    def _gather(self) -> list[_Meeting]:
-        meetings: dict[tuple[str, ...], _Meeting] = defaultdict(_Meeting)
+    def _gather(self) -> list[_SharedWait]:
+        shared_waits: dict[tuple[str, ...], _SharedWait] = defaultdict(_SharedWait)
         for state in self._states:
             for wait in state.waits:
-                meeting = meetings[wait.kind, wait.group, wait.members, wait.operation * (wait.kind == "call")]
-                if state.rank not in meeting.waits:
-                    meeting.waits[state.rank] = wait
-                    meeting.waited = max(meeting.waited, min(state.still, self._since_section))
-                    self._meetings_of[state.rank].append(meeting)
+                shared = shared_waits[wait.kind, wait.group, wait.members, wait.operation * (wait.kind == "call")]
+                if state.rank not in shared.waits:
+                    shared.waits[state.rank] = wait
+                    shared.waited = max(shared.waited, min(state.still, self._since_section))
+                    self._shared_waits_of[state.rank].append(shared)
         everyone = range(len(self._states))
-        for (_, _, packed, _), meeting in meetings.items():
+        for (_, _, packed, _), shared in shared_waits.items():
             members = unpack_ranks(packed) if packed else everyone
-            meeting.blockers = [rank for rank in members if rank not in meeting.waits and rank in everyone]
-        return list(meetings.values())
+            shared.blockers = [rank for rank in members if rank not in shared.waits and rank in everyone]
+        return list(shared_waits.values())
 
     def _spread_activity(self) -> None:
-        """From the most recently active rank down, so that each meeting is reached once."""
-        blocked_by: dict[int, list[_Meeting]] = defaultdict(list)
-        sources = [(self._since_lone_work, [meeting for meeting in self._meetings if meeting.blockers])]
-        for meeting in self._meetings:
-            sources.append((min(self._quiet_in(wait, rank) for rank, wait in meeting.waits.items()), [meeting]))
-            for rank in meeting.blockers:
-                blocked_by[rank].append(meeting)
-        sources += [(self._states[rank].quiet, list(meetings)) for rank, meetings in blocked_by.items()]
-        for meeting in self._meetings:
-            for rank in meeting.may_be_queued:
-                blocked_by[rank].append(meeting)
+        """From the most recently active rank down, so that each shared wait is reached once."""
+        blocked_by: dict[int, list[_SharedWait]] = defaultdict(list)
+        sources = [(self._since_lone_work, [shared for shared in self._shared_waits if shared.blockers])]
+        for shared in self._shared_waits:
+            sources.append((min(self._quiet_in(wait, rank) for rank, wait in shared.waits.items()), [shared]))
+            for rank in shared.blockers:
+                blocked_by[rank].append(shared)
+        sources += [(self._states[rank].quiet, list(shared_waits)) for rank, shared_waits in blocked_by.items()]
+        for shared in self._shared_waits:
+            for rank in shared.may_be_queued:
+                blocked_by[rank].append(shared)
         for quiet, reached in sorted(sources, key=lambda source: source[0]):
             while reached:
-                if (meeting := reached.pop()).quiet > quiet:
-                    meeting.quiet = quiet
-                    for rank in meeting.waits:
+                if (shared := reached.pop()).quiet > quiet:
+                    shared.quiet = quiet
+                    for rank in shared.waits:
                         reached += blocked_by.pop(rank, ())
-        for meeting in self._meetings:
-            meeting.quiet = min(meeting.quiet, meeting.waited)
+        for shared in self._shared_waits:
+            shared.quiet = min(shared.quiet, shared.waited)
 
     def _quiet_in(self, wait: Wait, rank: int) -> float:
         """A waiter's own work counts if the wait need not block it, as one on a GPU does not."""
         state = self._states[rank]
         return state.quiet if state.runs_on or wait.spins == "gpu" else state.still
 
-    def _among_waits(self) -> Finding:
-        def urgency(candidate: tuple[LimitName, float, float, _Meeting]) -> tuple[bool, bool, bool, float]:
+    def _among_waits(self) -> HangFinding:
+        def urgency(candidate: tuple[LimitName, float, float, _SharedWait]) -> tuple[bool, bool, bool, float]:
             name, limit, lasted, _ = candidate
             # A hang can be cured by a restart, so it wins when both limits have run out.
             return lasted >= limit, lasted >= limit and name == "hang", lasted >= self._warn_at(limit), lasted - limit
 
-        name, limit, lasted, meeting = max(self._candidates(), key=urgency)
-        cause, culprits, blocked = self._blame(meeting)
-        waiters = tuple(rank for rank in self._meetings_of if rank not in culprits or cause == "network")
-        return Finding(
+        name, limit, lasted, shared = max(self._candidates(), key=urgency)
+        cause, culprits, blocked = self._blame(shared)
+        waiters = tuple(rank for rank in self._shared_waits_of if rank not in culprits or cause == "network")
+        return HangFinding(
             name,
             limit,
             lasted,
@@ -142,95 +144,95 @@ class _Analysis:
             tuple(sorted(culprits)),
             tuple(sorted(waiters)),
             blocked.first,
-            meeting.waited,
+            shared.waited,
         )
 
     def _warn_at(self, limit: float) -> float:
         return min(limit / 2, self._limits.hang, _WARNING_WITHOUT_LIMIT)
 
-    def _candidates(self) -> Iterator[tuple[LimitName, float, float, _Meeting]]:
+    def _candidates(self) -> Iterator[tuple[LimitName, float, float, _SharedWait]]:
         limits = self._limits
         unjoined = {s.rank for s in self._states if not s.joined and s.condition != "finished"}
         gone = {s.rank for s in self._states if s.condition == "finished"}
-        for meeting in self._meetings:
-            joining = meeting.first.kind == "join" and gone.isdisjoint(meeting.blockers)
-            if joining or (unjoined and self._depends_on(meeting, unjoined)):
+        for shared in self._shared_waits:
+            joining = shared.first.kind == "join" and gone.isdisjoint(shared.blockers)
+            if joining or (unjoined and self._depends_on(shared, unjoined)):
                 head_start = max(0.0, limits.startup - limits.hang)
-                yield "startup", limits.startup, min(meeting.waited, meeting.quiet + head_start), meeting
-                yield "startup", max(limits.startup, limits.collective), meeting.waited, meeting
+                yield "startup", limits.startup, min(shared.waited, shared.quiet + head_start), shared
+                yield "startup", max(limits.startup, limits.collective), shared.waited, shared
                 continue
-            yield "hang", limits.hang, meeting.quiet, meeting
+            yield "hang", limits.hang, shared.quiet, shared
             # With equal limits, the moment that it takes to see idleness must not turn a hang into the other kind.
-            if self._is_active(meeting) or limits.hang > limits.collective:
-                limit, waited = min(self._patience(meeting), key=lambda each: each[0] - each[1])
-                yield "collective", limit, waited, meeting
+            if self._is_active(shared) or limits.hang > limits.collective:
+                limit, waited = min(self._timeouts(shared), key=lambda each: each[0] - each[1])
+                yield "collective", limit, waited, shared
 
-    def _patience(self, meeting: _Meeting) -> Iterator[tuple[float, float]]:
-        for rank, wait in meeting.waits.items():
+    def _timeouts(self, shared: _SharedWait) -> Iterator[tuple[float, float]]:
+        for rank, wait in shared.waits.items():
             limit = max(self._limits.collective, wait.allowance - _AHEAD_OF_TORCH)
             yield limit, min(self._states[rank].still, self._since_section)
 
-    def _depends_on(self, meeting: _Meeting, ranks: set[int]) -> bool:
+    def _depends_on(self, shared: _SharedWait, ranks: set[int]) -> bool:
         """NCCL forms its groups lazily, so a rank that is yet to join may be missed in a first collective."""
-        return not ranks.isdisjoint(meeting.blockers) or meeting.first.number <= 1
+        return not ranks.isdisjoint(shared.blockers) or shared.first.number <= 1
 
-    def _is_active(self, meeting: _Meeting) -> bool:
-        return meeting.quiet < min(meeting.waited, self._limits.hang) / 2
+    def _is_active(self, shared: _SharedWait) -> bool:
+        return shared.quiet < min(shared.waited, self._limits.hang) / 2
 
-    def _absent(self, meeting: _Meeting) -> list[int]:
+    def _absent(self, shared: _SharedWait) -> list[int]:
         """Leaves out members that did their part and went on, as the root of a broadcast does."""
-        first = meeting.first
+        first = shared.first
         behind = [
             rank
-            for rank in meeting.blockers
+            for rank in shared.blockers
             if self._states[rank].entered.get(first.group, 0) < first.number
             or self._states[rank].condition in ("stopped", "silent")
         ]
-        return behind or meeting.blockers
+        return behind or shared.blockers
 
-    def _blame(self, start: _Meeting) -> tuple[Cause, set[int], _Meeting]:
-        """Follows who waits for whom. Returns the culprits, and a meeting at which one of them is missed."""
+    def _blame(self, start: _SharedWait) -> tuple[Cause, set[int], _SharedWait]:
+        """Follows who waits for whom. Returns the culprits, and a shared wait at which one of them is missed."""
         reached, seen = [start], {start}
-        missed_at: dict[int, _Meeting] = {}
-        for meeting in reached:
-            absent = self._absent(meeting)
-            missed_at.update({rank: meeting for rank in absent if rank not in missed_at})
-            for rank in absent or meeting.may_be_queued:
-                for further in self._meetings_of.get(rank, ()):
+        missed_at: dict[int, _SharedWait] = {}
+        for shared in reached:
+            absent = self._absent(shared)
+            missed_at.update({rank: shared for rank in absent if rank not in missed_at})
+            for rank in absent or shared.may_be_queued:
+                for further in self._shared_waits_of.get(rank, ()):
                     if further not in seen:
                         seen.add(further)
                         reached.append(further)
-        ends = {rank for rank in missed_at if rank not in self._meetings_of}
+        ends = {rank for rank in missed_at if rank not in self._shared_waits_of}
         if self._is_active(start) and (working := self._working(missed_at, ends, start)):
             return "working", working, missed_at.get(min(working), start)
         if ends:
             culprits = {rank for rank in ends if self._states[rank].condition == "stopped"} or ends
             return "absent", culprits, missed_at[min(culprits)]
-        for meeting in reached:
-            if not meeting.blockers:
-                first = meeting.first
-                rivals = {r: w for r, w in meeting.waits.items() if w.by_name or w.number == first.number}
+        for shared in reached:
+            if not shared.blockers:
+                first = shared.first
+                rivals = {r: w for r, w in shared.waits.items() if w.by_name or w.number == first.number}
                 if len({wait.operation for wait in rivals.values()}) > 1:
-                    return "mismatch", _minority(rivals), meeting
+                    return "mismatch", _minority(rivals), shared
                 if first.kind == "transfer":
-                    return "mismatch", set(meeting.waits), meeting
-                return "network", set(meeting.waits), meeting
-        return "mismatch", _minority({r: w for meeting in reached for r, w in meeting.waits.items()}), start
+                    return "mismatch", set(shared.waits), shared
+                return "network", set(shared.waits), shared
+        return "mismatch", _minority({r: w for shared in reached for r, w in shared.waits.items()}), start
 
-    def _working(self, missed: dict[int, _Meeting], ends: set[int], meeting: _Meeting) -> set[int]:
-        recently = min(meeting.waited, self._limits.hang) / 2
+    def _working(self, missed: dict[int, _SharedWait], ends: set[int], shared: _SharedWait) -> set[int]:
+        recently = min(shared.waited, self._limits.hang) / 2
         active = {rank for rank in missed if self._states[rank].quiet < recently}
         alone = {state.rank for state in self._states if state.since_lone_work < recently and not state.waits}
         return (active & ends) or active or (alone if ends else set())
 
-    def _idleness(self) -> Finding:
+    def _idleness(self) -> HangFinding:
         live = [state for state in self._states if state.condition != "finished"]
         lasted = min(self._since_section, *(state.quiet for state in live))
         culprits = [state for state in live if state.condition == "stopped"] or live
         warn_at = min(self._limits.idle / 2, _WARNING_WITHOUT_LIMIT)
-        return Finding("idle", self._limits.idle, lasted, warn_at, "idle", tuple(state.rank for state in culprits))
+        return HangFinding("idle", self._limits.idle, lasted, warn_at, "idle", tuple(state.rank for state in culprits))
 
-    def _under_section(self, ordinary: Finding) -> Finding | None:
+    def _under_section(self, ordinary: HangFinding) -> HangFinding | None:
         """Of several open sections, the one that ends last decides. A collective starts a section's time anew."""
         inside = [(s.section.limit, min(s.section.age, s.still), s.rank) for s in self._states if s.section]
         if not inside:

@@ -13,7 +13,7 @@ DOORBELL = "doorbell"
 # This byte asks for CollectivesBegun instead.
 COUNTS_WANTED = b"#"
 # Holds the number of collectives, so that it can be read after a crash.
-TALLY = "tally"
+COUNTS_FILE = "counts"
 # One file for each process that dumps its stacks on STACK_SIGNAL.
 DUMPS = "dumps"
 # One file for each process, which it touches when a call that it waits for is answered.

@@ -86,7 +86,7 @@ class RankState:
 
 
 @dataclass(frozen=True)
-class Stack:
+class StackGroup:
     """Shared by all of `ranks`."""
 
     ranks: tuple[int, ...]
@@ -98,7 +98,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class StallHeartbeat(Heartbeat):
-    """Sent only around stalls and sections. It can prompt an inquiry, but is never the ground for a verdict."""
+    """Sent only around stalls and sections. It can prompt a RankStatesRequest, but never a verdict."""
 
     round: int = 0
     states: tuple[RankState, ...] = ()
@@ -115,7 +115,7 @@ class RankStatesReply(Message):
     round: int
     number: int
     states: tuple[RankState, ...]
-    stacks: tuple[Stack, ...]
+    stacks: tuple[StackGroup, ...]
 
 
 @dataclass(frozen=True)

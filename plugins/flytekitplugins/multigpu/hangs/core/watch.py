@@ -1,4 +1,4 @@
-"""Watches one round. Pulses raise a suspicion; only fresh testimony from every pod can confirm it."""
+"""Watches one round. Heartbeats can suggest a hang; only fresh rank states from every pod can confirm it."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from ...protocol.messages import PodAssignment, RoundFailed
 from ...protocol.wire import Message
 from ...settings.platform import Settings
 from ...settings.values import format_duration
-from .analysis import Finding, assess
+from .analysis import HangFinding, assess
 from .reports import (
     Overview,
     OverviewWanted,
     RankState,
     RankStatesReply,
     RankStatesRequest,
-    Stack,
+    StackGroup,
     StallHeartbeat,
     settle_time,
 )
 from .wording import Scene
 
 # For `total` and for an overview, which go ahead without a pod that is slow. A hang verdict waits for every pod.
-PATIENCE = 5.0
-_LONGEST_INQUIRY = 60.0
+SHORT_REPLY_TIMEOUT = 5.0
+_REPLY_TIMEOUT = 60.0
 # An analysis of this many ranks each second takes a few per cent of a core.
 _RANKS_PER_SECOND = 1500
 
@@ -36,11 +36,14 @@ class _StatesRequest:
     number: int
     began: float
     unheard: set[int]
-    stacks: list[Stack] = field(default_factory=list)
+    stacks: list[StackGroup] = field(default_factory=list)
 
 
 class HangWatch:
-    """Lives from the start of a round's ranks until the round fails or is told to stop."""
+    """In the lead's coordinator: decides when a round has hung.
+
+    Lives from the start of a round's ranks until the round fails or is told to stop.
+    """
 
     def __init__(
         self, settings: Settings, round: int, assignments: tuple[PodAssignment, ...], now: float, total_at: float
@@ -48,7 +51,7 @@ class HangWatch:
         self._settings = settings
         self._round = round
         self._assignments = {assignment.index: assignment for assignment in assignments}
-        self._total_at = total_at
+        self._total_deadline = total_at
         self._settle = settle_time(settings.limits)
         self._states = [RankState(rank) for assignment in assignments for rank in assignment.ranks]
         self._reported_at = dict.fromkeys(self._assignments, now)
@@ -84,9 +87,9 @@ class HangWatch:
 
     def tick(self, now: float) -> list[Action]:
         if request := self._request:
-            patience = PATIENCE if self._askers or now >= self._total_at else _LONGEST_INQUIRY
-            return self._conclude(now, request) if now - request.began >= patience else []
-        if now >= self._total_at:
+            timeout = SHORT_REPLY_TIMEOUT if self._askers or now >= self._total_deadline else _REPLY_TIMEOUT
+            return self._conclude(now, request) if now - request.began >= timeout else []
+        if now >= self._total_deadline:
             return self._request_states(now)
         if now < self._next_look:
             return []
@@ -100,7 +103,7 @@ class HangWatch:
             return []
         return self._request_states(now) if self._news(finding) else []
 
-    def _time_to_next_mark(self, finding: Finding | None) -> float:
+    def _time_to_next_mark(self, finding: HangFinding | None) -> float:
         if finding is None or finding.overdue:
             return math.inf
         return (finding.limit if finding.worrying else finding.warn_at) - finding.lasted
@@ -137,7 +140,7 @@ class HangWatch:
             section=section,
         )
 
-    def _news(self, finding: Finding) -> bool:
+    def _news(self, finding: HangFinding) -> bool:
         return finding.worrying and (finding.limit_name, finding.overdue) not in self._told
 
     def _request_states(self, now: float) -> list[Action]:
@@ -160,14 +163,14 @@ class HangWatch:
         if finding and finding.overdue and not self._settings.report_only:
             self.failure = scene.failure(finding)
             self.collectives = max(state.collectives for state in self._states)
-        elif now >= self._total_at:
+        elif now >= self._total_deadline:
             self.failure = scene.task_timeout(limits.total, finding)
         elif finding and self._news(finding):
             self._told.add((finding.limit_name, finding.overdue))
             actions.append(Log(f"{self._outlook(finding)}\n{scene.failure(finding).text()}", warning=True))
         return actions
 
-    def _outlook(self, finding: Finding) -> str:
+    def _outlook(self, finding: HangFinding) -> str:
         if self._settings.report_only:
             return f"{'A hang' if finding.overdue else 'Possible hang'}. report_only is set, so the ranks go on."
         if finding.limit == math.inf:

@@ -12,8 +12,8 @@ from ...protocol.failure import Failure, name_ranks, name_some
 from ...protocol.messages import PodAssignment
 from ...settings.platform import Settings
 from ...settings.values import format_duration
-from .analysis import Finding
-from .reports import WORLD, RankState, Stack, Wait, unpack_ranks
+from .analysis import HangFinding
+from .reports import WORLD, RankState, StackGroup, Wait, unpack_ranks
 
 _MOST_IN_ERROR = 8
 _MOST_IN_OVERVIEW = 200
@@ -27,13 +27,20 @@ _CONDITIONS = {
 }
 
 
+def longest_stall(settings: Settings, *, restartable: bool = False) -> float:
+    """How long one round can stall before it is stopped. With `restartable`, in a way that a restart follows."""
+    limits = settings.limits
+    if settings.report_only:
+        return math.inf
+    if settings.job.launcher == "single":
+        return limits.idle
+    return max(limits.idle, limits.hang, *(() if restartable else (limits.collective, limits.startup)))
+
+
 def worst_case(settings: Settings) -> str:
     """How long hangs can hold the GPUs in one attempt. A round that ends at `collective` is the last."""
-    limits, rounds = settings.limits, settings.max_restarts + 1
-    waits = () if settings.job.launcher == "single" else (limits.hang, limits.collective, limits.startup)
-    repeated = max((limits.idle, *waits[:1]))
-    seconds = max((repeated, *waits)) + (repeated * (rounds - 1) if rounds > 1 else 0)
-    seconds = min(math.inf if settings.report_only else seconds, limits.total)
+    earlier_rounds = settings.max_restarts and settings.max_restarts * longest_stall(settings, restartable=True)
+    seconds = min(earlier_rounds + longest_stall(settings), settings.limits.total)
     if seconds == math.inf:
         return "With these settings, some hangs are reported but never ended."
     return f"Worst case over all restarts: {format_duration(seconds)} spent hanging, slow sections aside."
@@ -46,19 +53,19 @@ class Scene:
         self,
         assignments: Sequence[PodAssignment],
         states: Sequence[RankState],
-        stacks: Iterable[Stack],
+        stacks: Iterable[StackGroup],
         unheard: Collection[int],
     ) -> None:
         """`unheard` holds the indexes of pods that did not answer."""
         self._pod_of = {rank: assignment.name for assignment in assignments for rank in assignment.ranks}
         self._states = states
         self._unheard = {rank for assignment in assignments if assignment.index in unheard for rank in assignment.ranks}
-        merged: dict[Stack, set[int]] = defaultdict(set)
+        merged: dict[StackGroup, set[int]] = defaultdict(set)
         for stack in stacks:
-            merged[Stack((), stack.text, stack.location, stack.child)].update(stack.ranks)
+            merged[StackGroup((), stack.text, stack.location, stack.child)].update(stack.ranks)
         self._stacks = [replace(stack, ranks=tuple(sorted(ranks))) for stack, ranks in merged.items()]
 
-    def failure(self, finding: Finding) -> Failure:
+    def failure(self, finding: HangFinding) -> Failure:
         summary, remedy = self._explain(finding)
         starting = finding.limit_name == "startup"
         failure = Failure(
@@ -70,7 +77,7 @@ class Scene:
         )
         return self._located(failure, finding.culprits)
 
-    def task_timeout(self, limit: float, finding: Finding | None) -> Failure:
+    def task_timeout(self, limit: float, finding: HangFinding | None) -> Failure:
         stalled = finding and finding.cause != "idle"
         culprits = finding.culprits if finding and stalled else range(len(self._states))
         failure = self._located(diagnoses.task_timeout(limit), culprits)
@@ -100,7 +107,7 @@ class Scene:
         pods = dict.fromkeys(self._pod_of[rank] for rank in ranks)
         return f"{name_ranks(ranks)} on {'pod' if len(pods) == 1 else 'pods'} {name_some(pods, 3)}"
 
-    def _name_limit(self, finding: Finding) -> str:
+    def _name_limit(self, finding: HangFinding) -> str:
         limit = format_duration(finding.limit)
         if finding.section_rank is not None and (section := self._states[finding.section_rank].section):
             return f"The limit of slow_section({section.name!r}) on rank {finding.section_rank} is {limit}."
@@ -110,7 +117,7 @@ class Scene:
             return f"The limit is {limit}, the longer of `startup` and `collective`."
         return f"The `{finding.limit_name}` limit is {limit}."
 
-    def _explain(self, finding: Finding) -> tuple[str, str]:
+    def _explain(self, finding: HangFinding) -> tuple[str, str]:
         who, lasted = self._who(finding.culprits), format_duration(finding.lasted)
         limit = (
             "the section's `timeout`" if finding.limit_name == "section" else f"`Timeouts({finding.limit_name}=...)`"
@@ -154,7 +161,7 @@ class Scene:
             )
         return f"{who} {missed} and does no work, while {waiting}.{aside}", f"{look} {declare}"
 
-    def _missed(self, finding: Finding, place: str) -> str:
+    def _missed(self, finding: HangFinding, place: str) -> str:
         wait, state = finding.wait, self._states[finding.culprits[0]]
         if wait is None or wait.kind == "join" or not state.joined:
             return "never joined the group"
@@ -163,7 +170,7 @@ class Scene:
         has_entered = 0 < wait.number <= state.entered.get(wait.group, 0) and not wait.by_name
         return f"is holding up {place}" if has_entered else f"never arrived at {place}"
 
-    def _factions(self, finding: Finding) -> str:
+    def _factions(self, finding: HangFinding) -> str:
         ranks_in: dict[str, list[int]] = defaultdict(list)
         for rank in (*finding.culprits, *finding.waiters):
             ranks_in[_describe(self._states[rank].waits[0])].append(rank)
@@ -177,7 +184,7 @@ class Scene:
         if len(ranks_doing) > most:
             lines.append(f"  and {len(ranks_doing) - most} more states")
 
-        def interest(stack: Stack) -> tuple[object, ...]:
+        def interest(stack: StackGroup) -> tuple[object, ...]:
             innocent = not any(rank in culprits for rank in stack.ranks)
             return bool(stack.child) and not stack.location, innocent, bool(stack.child), len(stack.ranks), stack.ranks
 

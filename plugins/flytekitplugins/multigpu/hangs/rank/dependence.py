@@ -53,7 +53,7 @@ class Awaited:
 
 
 def awaited() -> Awaited:
-    search = _Search()
+    search = _DependenceSearch()
     search.follow(threading.main_thread())
     return search.found
 
@@ -87,8 +87,11 @@ def _users_of(queue: object) -> Iterator[threading.Thread]:
             yield thread
 
 
-class _Search:
-    """The other threads run on meanwhile, so whatever is looked for may have gone."""
+class _DependenceSearch:
+    """In a rank: one search for what the main thread waits for.
+
+    The other threads run on meanwhile, so whatever is looked for may have gone.
+    """
 
     def __init__(self) -> None:
         self.found = Awaited()

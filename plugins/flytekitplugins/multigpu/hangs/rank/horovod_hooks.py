@@ -32,6 +32,8 @@ def hooks(progress: Progress) -> dict[str, Callable[[ModuleType], None]]:
 
 
 class HorovodHooks:
+    """In a rank: wraps Horovod's operations, to tell which are pending and which the rank waits for."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._process_sets: dict[int, str] = {}
@@ -78,13 +80,13 @@ class HorovodHooks:
         self._process_sets = {identifier: pack_ranks(ranks) for identifier, ranks in known.items() if identifier}
 
     def hook_operations(self, operations: Any) -> None:
-        library, tally = operations.mpi_lib, self._progress.tally
+        library, shared_counts = operations.mpi_lib, self._progress.shared_counts
         wait_and_clear, reset = library.horovod_torch_wait_and_clear, library.horovod_torch_reset
 
         def watched_wait(handle: int) -> None:
             thread = threading.get_ident()
             self._awaited[thread] = handle
-            tally[0] += 1
+            shared_counts[0] += 1
             try:
                 wait_and_clear(handle)
             finally:

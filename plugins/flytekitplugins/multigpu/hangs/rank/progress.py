@@ -13,11 +13,11 @@ from typing import Any, Protocol
 
 from ...protocol.rank_messages import RankAssignment
 from ...system.child import Channel
-from ..core.rank_messages import OUT_OF_THE_WAY, TALLY, GroupJoined, WatchNotice
+from ..core.rank_messages import COUNTS_FILE, OUT_OF_THE_WAY, GroupJoined, WatchNotice
 from ..core.reports import Wait
 
 
-class Source(Protocol):
+class ProgressSource(Protocol):
     """One library's view of the rank. Called from the reporter's thread."""
 
     def moves(self) -> int:
@@ -28,21 +28,23 @@ class Source(Protocol):
 
 
 class Progress:
+    """In a rank: the counts and waits that the libraries' hooks write and the reporter reads."""
+
     def __init__(self, assignment: RankAssignment, channel: Channel) -> None:
         self.assignment = assignment
         self._channel = channel
         self._pid = os.getpid()
         self._said: set[str] = set()
-        self.sources: list[Source] = []
+        self.sources: list[ProgressSource] = []
         self.joined = False
         self.blocked: dict[int, Wait] = {}
         """By thread."""
         self.events = 0
         """Progress that no library counts."""
-        with Path(assignment.directory, TALLY).open("w+b") as file:
+        with Path(assignment.directory, COUNTS_FILE).open("w+b") as file:
             file.write(bytes(16))  # A hole would need a block later, and on a full disk that is SIGBUS.
             file.flush()
-            self.tally = memoryview(mmap.mmap(file.fileno(), 16)).cast("q")
+            self.shared_counts = memoryview(mmap.mmap(file.fileno(), 16)).cast("q")
             """The waits that Python saw, and the collectives that only a library's own counters show."""
 
     @property

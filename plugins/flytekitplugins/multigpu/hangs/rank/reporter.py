@@ -16,12 +16,14 @@ from ...system.child import Channel
 from ..core.rank_messages import BEAT_VARIABLE, COUNTS_WANTED, DOORBELL, CollectivesBegun, RankStatus, ReporterStarted
 from ..core.reports import Wait, settle_time
 from . import answers, collectives, pace, stacks
-from .progress import Progress, Source
+from .progress import Progress, ProgressSource
 
 _MOST_WAITS = 16
 
 
 class Reporter(threading.Thread):
+    """In a rank: sends a RankStatus at intervals, and whenever the agent asks."""
+
     def __init__(self, progress: Progress, channel: Channel, directory: Path) -> None:
         super().__init__(name="multigpu-reporter", daemon=True)
         self._progress = progress
@@ -73,10 +75,10 @@ class Reporter(threading.Thread):
         waits: list[Wait] = []
         entered: dict[str, int] = {}
 
-        def count(source: Source) -> None:
+        def count(source: ProgressSource) -> None:
             counts.append(source.moves())
 
-        def ask(source: Source) -> None:
+        def ask(source: ProgressSource) -> None:
             own_waits, own_entered = source.standing()
             waits.extend(own_waits)
             entered.update(own_entered)

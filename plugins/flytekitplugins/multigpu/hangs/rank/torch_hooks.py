@@ -41,6 +41,8 @@ def hooks(progress: Progress) -> dict[str, Callable[[ModuleType], None]]:
 
 
 class TorchHooks:
+    """In a rank: wraps torch.distributed, to set its timeouts and to tell what each group waits for."""
+
     def __init__(self, progress: Progress, distributed: Any) -> None:
         self._progress = progress
         self._distributed = distributed
@@ -156,11 +158,11 @@ class TorchHooks:
 
     def _hook_transfers(self) -> None:
         """The flight recorder leaves out Gloo's sends and receives."""
-        progress, peers, tally = self._progress, self._peers, self._progress.tally
+        progress, peers, shared_counts = self._progress, self._peers, self._progress.shared_counts
         original_wait = self._native.Work.wait
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            tally[0] += 1
+            shared_counts[0] += 1
             if peers and (transfer := peers.pop(self, None)):
                 with progress.waiting(describe(*transfer)):
                     return original_wait(self, *args, **kwargs)
@@ -195,8 +197,8 @@ class TorchHooks:
 
     def moves(self) -> int:
         begun = sum(self._sequence_number(group) for group, _ in self._groups())
-        tally = self._progress.tally
-        tally[1] = max(tally[1], begun - tally[0] - 1)
+        shared_counts = self._progress.shared_counts
+        shared_counts[1] = max(shared_counts[1], begun - shared_counts[0] - 1)
         if begun != self._begun:
             # The recorders are read only at rest: reading takes no lock, and races with a group's first collective.
             self._settled += 1

@@ -1,4 +1,4 @@
-"""Runs checks in child processes, gives each a deadline, and leaves none of their processes behind."""
+"""Runs checks in child processes, gives each a timeout, and leaves none of their processes behind."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Crashed(Exception):
     """Says how the process ended."""
 
 
-async def hear(process: ChildProcess, limit: float) -> Message:
+async def hear(process: ChildProcess, timeout: float) -> Message:
     """Raises asyncio.TimeoutError and Crashed."""
 
     async def next_message() -> Message:
@@ -39,7 +39,7 @@ async def hear(process: ChildProcess, limit: float) -> Message:
         how = how_it_ended(await process.process.wait())
         raise Crashed(f"its process {how}\n{await process.output_tail(0.2)}".strip())
 
-    return await asyncio.wait_for(next_message(), limit)
+    return await asyncio.wait_for(next_message(), timeout)
 
 
 @contextlib.asynccontextmanager
@@ -73,10 +73,12 @@ def _kill_descendants(process: ChildProcess) -> None:
 
 @dataclass
 class CheckRunner:
+    """In the agent and in `doctor`: starts the checks' processes, and turns a crash or a hang into a finding."""
+
     spawner: Spawner
-    limit: float
+    timeout: float
     """For each check."""
-    load_limit: float
+    load_timeout: float
     """For starting a process and importing a check's code, which for a task's own can take long."""
     task_command: tuple[str, ...] = ()
     code_environment: Mapping[str, str] = field(default_factory=dict)
@@ -117,17 +119,19 @@ class CheckRunner:
         for check in checks:
             began = False
             try:
-                while not isinstance(answer := await hear(process, self.limit if began else self.load_limit), Finding):
+                while not isinstance(
+                    answer := await hear(process, self.timeout if began else self.load_timeout), Finding
+                ):
                     began = True
             except Crashed as crash:
                 findings[check] = Finding(check.if_crashed if began else check.if_not_loaded, str(crash))
                 return
             except asyncio.TimeoutError:
                 if began:
-                    reason = f"it did not end within {format_duration(self.limit)}"
+                    reason = f"it did not end within {format_duration(self.timeout)}"
                     findings[check] = Finding(check.if_hung, reason, _MORE_TIME)
                 else:
-                    reason = f"it did not load within {format_duration(self.load_limit)}"
+                    reason = f"it did not load within {format_duration(self.load_timeout)}"
                     findings[check] = Finding(check.if_not_loaded, reason, "if it is only slow, raise `startup`.")
                 if check in catalogue.NVML:  # The others would hang in the same driver.
                     findings |= {c: Finding("skipped", f"{check.name} hung") for c in checks if c not in findings}

@@ -28,11 +28,13 @@ _MAX_ERROR_CHARACTERS = 600
 
 
 class Probing:
+    """In the agent: listens, dials and all-reduces as the lead's PeerChecks asks."""
+
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
         self._tasks: list[asyncio.Task[None]] = []
         self._ending: list[asyncio.Task[None]] = []
-        self._meeting: asyncio.Future[messages.RunAllReduce] | None = None
+        self._run_request: asyncio.Future[messages.RunAllReduce] | None = None
 
     def handle(self, message: Message) -> None:
         if isinstance(message, messages.Listen | messages.PrepareAllReduce | messages.StopProbing | Start):
@@ -45,10 +47,10 @@ class Probing:
         elif isinstance(message, messages.Dial):
             self._begin(message.id, self._dial(message))
         elif isinstance(message, messages.PrepareAllReduce):
-            self._meeting = asyncio.get_running_loop().create_future()
-            self._begin(message.id, self._meet(message, self._meeting))
-        elif isinstance(message, messages.RunAllReduce) and self._meeting and not self._meeting.done():
-            self._meeting.set_result(message)
+            self._run_request = asyncio.get_running_loop().create_future()
+            self._begin(message.id, self._all_reduce(message, self._run_request))
+        elif isinstance(message, messages.RunAllReduce) and self._run_request and not self._run_request.done():
+            self._run_request.set_result(message)
         elif isinstance(message, messages.StopProbing) and message.id is not None:
             self._begin(message.id, self._confirm_stop(message.id))
 
@@ -80,14 +82,16 @@ class Probing:
     async def _dial(self, request: messages.Dial) -> None:
         self._pod.send(Probed(request.id, unreachable=await reachability.unreachable(request)))
 
-    async def _meet(self, request: messages.PrepareAllReduce, meeting: asyncio.Future[messages.RunAllReduce]) -> None:
+    async def _all_reduce(
+        self, request: messages.PrepareAllReduce, run_request: asyncio.Future[messages.RunAllReduce]
+    ) -> None:
         await self._earlier_probes_gone()
         as_a_round = Start(0, request.assignment, request.rank, 2, 2, Rendezvous())
         environment = defaults.interfaces(as_a_round, os.environ, "GLOO_SOCKET_IFNAME")
         output = ProcessLog(f"check {messages.ALL_REDUCE}", quiet=True)
         process = await self._pod.spawner.start(all_reduce.__name__, "all-reduce", output, environment, lasting=True)
         async with supervised(process):
-            if await self._ask(process, request) and await self._ask(process, await meeting):
+            if await self._ask(process, request) and await self._ask(process, await run_request):
                 await asyncio.Event().wait()  # The partner may not have finished.
 
     async def _ask(self, process: ChildProcess, request: messages.PrepareAllReduce | messages.RunAllReduce) -> bool:

@@ -14,7 +14,7 @@ from .base import describe
 
 _ELEMENTS = {"gloo": 2**14, "nccl": 2**24}
 _TIMINGS = 3
-# The agent's deadline decides.
+# The agent's timeout decides.
 _NO_LIMIT = timedelta(days=1)
 
 
@@ -28,7 +28,7 @@ def main(channel: child.Channel) -> None:
         is_available = False
     try:
         if is_available:
-            _meet(channel, request)
+            _all_reduce(channel, request)
         else:
             channel.send(Probed(0, error="torch.distributed is not available", skipped=True))
     except Exception as error:
@@ -39,7 +39,7 @@ def main(channel: child.Channel) -> None:
         signal.pause()
 
 
-def _meet(channel: child.Channel, request: PrepareAllReduce) -> None:
+def _all_reduce(channel: child.Channel, request: PrepareAllReduce) -> None:
     import torch
     import torch.distributed as dist
     from torch.distributed import TCPStore  # type: ignore[attr-defined]

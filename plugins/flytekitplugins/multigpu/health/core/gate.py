@@ -19,8 +19,8 @@ from .messages import Checked, Finding
 from .peer_checks import PeerChecks
 
 # How long a job that cannot start still waits for the other pods' findings, to learn whether all of them fail.
-ROLL_CALL = 30.0
-_MOST_SURVEYS_ABANDONED = 3
+FINDINGS_TIMEOUT = 30.0
+_MOST_PEER_CHECKS_ABANDONED = 3
 _SLOW_MATMUL_MARGIN = 0.002
 _HARDWARE_WORDS = re.compile(
     r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|\bECC\b|NCCL|NVLink|SIG(SEGV|BUS|ILL|ABRT)"
@@ -40,7 +40,7 @@ class _Record:
     fault: Fault | None = None
     peer_checked: bool = False
     asked: int = 0
-    answer_by: float = math.inf
+    answer_deadline: float = math.inf
 
     @property
     def is_checking(self) -> bool:
@@ -48,7 +48,10 @@ class _Record:
 
 
 class HealthGate:
-    """Lives as long as the job. It leaves a pod out by setting `Member.unfit`."""
+    """In the lead's coordinator: holds a round back until its pods have passed their checks.
+
+    Lives as long as the job. It leaves a pod out by setting `Member.unfit`.
+    """
 
     def __init__(self, settings: Settings, roster: Roster) -> None:
         self.failure: Failure | None = None
@@ -98,7 +101,7 @@ class HealthGate:
         actions: list[Action] = []
         for member in members:
             if member.usable and (record := self._record(member)):
-                record.asked, record.answer_by = next(self._ids), now + self._settings.limits.startup
+                record.asked, record.answer_deadline = next(self._ids), now + self._settings.limits.startup
                 record.peer_checked = record.peer_checked and not self._thorough
                 actions.append(Send(member.index, messages.CheckAgain(record.asked, self._thorough)))
         return actions
@@ -109,7 +112,7 @@ class HealthGate:
         if self._peer_checks and not all(
             self._roster.members.get(m.index) is m and m.usable for m in self._peer_checked
         ):
-            self._abandoned += 1  # Its peers' failures to meet a pod that has gone prove nothing.
+            self._abandoned += 1  # Its peers' failures to reach a pod that has gone prove nothing.
             actions += self._end_peer_checks()
         if self._peer_checks is None and chosen and all(member.usable for member in chosen):
             actions += self._begin_peer_checks(chosen)
@@ -117,7 +120,7 @@ class HealthGate:
             actions += peer_checks.advance(now)
             if peer_checks.done:
                 actions += self._conclude_peer_checks(peer_checks)
-        self._call_the_roll(now)
+        self._await_findings(now)
         return actions
 
     def has_cleared(self, chosen: list[Member]) -> bool:
@@ -144,7 +147,7 @@ class HealthGate:
     def _give_up_on_late_checks(self, now: float) -> list[Action]:
         actions: list[Action] = []
         for member in self._roster.usable():
-            if (record := self._record(member)) and record.is_checking and now >= record.answer_by:
+            if (record := self._record(member)) and record.is_checking and now >= record.answer_deadline:
                 record.asked = 0
                 reason = f"its checks did not end within {format_duration(self._settings.limits.startup)}"
                 actions += self._leave_out(member, (Finding("fail", reason, "read that pod's log.", "*"),))
@@ -156,7 +159,7 @@ class HealthGate:
             return []
         # Spares take part: they help to tell who is at fault, and can later step in without delay.
         records = {m.index: r for m in self._roster.usable() if (r := self._record(m)) and not r.is_checking}
-        if len(records) < 2 or self._abandoned >= _MOST_SURVEYS_ABANDONED:
+        if len(records) < 2 or self._abandoned >= _MOST_PEER_CHECKS_ABANDONED:
             for record in records.values():
                 record.peer_checked = True
             gave_up = Log("The checks across pods are skipped, because pods keep leaving.", warning=True)
@@ -194,13 +197,13 @@ class HealthGate:
         job = self._settings.job
         return job.pods - sum(member.unfit is not None for member in self._roster.hosts()) < job.min_pods
 
-    def _call_the_roll(self, now: float) -> None:
+    def _await_findings(self, now: float) -> None:
         hosts = self._roster.hosts()
         self.busy = False
         if not (self._faults(hosts) and self._is_doomed()):
             self._findings_deadline = math.inf
             return
-        self._findings_deadline = min(self._findings_deadline, now + ROLL_CALL)
+        self._findings_deadline = min(self._findings_deadline, now + FINDINGS_TIMEOUT)
         fit = [member for member in hosts if member.unfit is None and not member.leaving]
         pending = [m for m in fit if m.ready is None or ((record := self._record(m)) and record.is_checking)]
         all_may_fail = len(pending) == len(fit) and len(hosts) < self._settings.job.pods

@@ -14,7 +14,7 @@ from .messages import Backend, Finding, Peer, Probed
 from .pairing import Pair
 
 # A link counts as broken only by its last try, which is long enough for a starved pod and for lost packets.
-DIAL_LIMITS = (3.0, 10.0)
+DIAL_TIMEOUTS = (3.0, 10.0)
 _ANSWER_MARGIN = 30.0
 _NETWORK_REMEDY = "check the node's network, and that no NetworkPolicy or firewall closes ports between the job's pods."
 _FABRIC_REMEDY = (
@@ -36,7 +36,10 @@ _Steps = Generator[_Step, Mapping[int, Probed], None]
 
 
 class PeerChecks:
-    """Sends requests in steps, each with a deadline, until it is `done`."""
+    """In the lead's coordinator: one run of the checks across pods.
+
+    Sends requests in steps, each with a timeout, until it is `done`.
+    """
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class PeerChecks:
         ports = {index: answer.port for index, answer in listening.items()}
         links = pairing.sample_links(pods)
         broken: dict[Pair, str] = {}
-        for limit in DIAL_LIMITS:
+        for limit in DIAL_TIMEOUTS:
             id, peers = next(self._ids), pairing.peers_in(links)
             targets = {i: tuple(self._peer(other, ports.get(other, 0)) for other in peers[i]) for i in peers}
             answers = yield _Step(id, {index: messages.Dial(id, targets[index], limit) for index in peers}, limit)
@@ -119,7 +122,7 @@ class PeerChecks:
         errors: dict[Pair, str] = {}
         while pairs := rounds.next_round():
             answers: dict[int, Probed] = {}
-            yield from self._meet(pairs, answers)
+            yield from self._all_reduce(pairs, answers)
             if skipped := [answer.error for answer in answers.values() if answer.skipped]:
                 self._actions.append(Log(f"Health check {messages.ALL_REDUCE} is skipped: {skipped[0]}"))
                 return
@@ -138,7 +141,7 @@ class PeerChecks:
         for index, factor in rounds.slow.items():
             self._warn(f"pod {self._assignments[index].name} takes {factor:.1f} times as long as the median pod.")
 
-    def _meet(self, pairs: list[Pair], results: dict[int, Probed]) -> _Steps:
+    def _all_reduce(self, pairs: list[Pair], results: dict[int, Probed]) -> _Steps:
         partners = {one: other for both in pairs for one, other in (both, both[::-1])}
         id = next(self._ids)
         requests: dict[int, Message] = {}

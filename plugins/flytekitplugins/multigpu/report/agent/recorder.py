@@ -1,4 +1,4 @@
-"""Keeps this pod's diary and, in the lead or in a pod that outlives it, has the report stored."""
+"""Keeps this pod's status and, in the lead or in a pod that outlives it, has the report stored."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from .safety import harmless
 from .stream import Stream
 
 # The most by which a store that does not answer can put off the job's end.
-PATIENCE = 30.0
+FINAL_REPORT_TIMEOUT = 30.0
 _RETRY_INTERVAL = 5.0
 _MOST_CHECKS = 64
 # How soon news is stored, for the case that the lead is lost. A large job's report takes longer to write.
@@ -43,6 +43,8 @@ _SOON, _SOON_PER_POD, _EVENTUALLY = 1.0, 0.03, 60.0
 
 
 class Recorder(EventListener):
+    """In the agent: sends the lead this pod's status. In the lead it also feeds the Observer and stores the report."""
+
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
         self._started, self._origin = time.time(), time.monotonic()
@@ -112,7 +114,7 @@ class Recorder(EventListener):
         # Ranks that are stopped may yet print, save a checkpoint, or write their own deck over ours.
         if verdict.failure or (self._observer and not self._final):
             self.stored(verdict)
-        timing, deadline = self._pod.exit_timing, time.monotonic() + PATIENCE
+        timing, deadline = self._pod.exit_timing, time.monotonic() + FINAL_REPORT_TIMEOUT
         while self._final and not self._final.done():  # SIGTERM may come meanwhile.
             if time.monotonic() > min(deadline, timing.last_moment(self._pod.settings) - 0.5):
                 break

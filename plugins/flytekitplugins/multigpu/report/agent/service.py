@@ -11,7 +11,7 @@ from ...protocol.rank_messages import CredentialsSet
 from ...protocol.wire import Message
 from ...redaction import remember
 from ..core.messages import LastOutput, Pace, RanksRunning
-from ..core.stragglers import Tally
+from ..core.stragglers import WaitCount
 from .recorder import Recorder
 from .safety import harmless
 
@@ -19,12 +19,14 @@ _BEATS_PER_PACE = 20
 
 
 class Reporting(Service):
+    """In the agent: tells the lead when this pod's ranks run, how often they wait, and what a failed one printed."""
+
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod)
         pod.listener = self._recorder = Recorder(pod)
         self._round = -1
         self._ranks: dict[int, Rank] = {}
-        self._tallies: dict[int, Tally] = {}
+        self._wait_counts: dict[int, WaitCount] = {}
         self._not_running: set[int] = set()
         self._sign_of_running = ReporterStarted if pod.settings.job.launcher == "single" else GroupJoined
         self._failed_rank: int | None = None
@@ -33,7 +35,7 @@ class Reporting(Service):
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
         self._round, self._failed_rank = start.round, None
         self._ranks = {rank.number: rank for rank in ranks}
-        self._tallies = {rank.number: Tally() for rank in ranks}
+        self._wait_counts = {rank.number: WaitCount() for rank in ranks}
         self._not_running = set(self._ranks)
 
     @harmless
@@ -43,7 +45,7 @@ class Reporting(Service):
         if self._ranks.get(rank.number) is not rank:
             return
         if isinstance(message, RankStatus) and message.waiting is not None:
-            self._tallies[rank.number].add(message.moves, message.waiting)
+            self._wait_counts[rank.number].add(message.moves, message.waiting)
         elif isinstance(message, self._sign_of_running) and rank.number in self._not_running:
             self._not_running.remove(rank.number)
             if not self._not_running:
@@ -57,11 +59,11 @@ class Reporting(Service):
     def beat(self) -> None:
         self._recorder.beat()
         self._beats += 1
-        if self._beats % _BEATS_PER_PACE == 0 and any(tally.looks for tally in self._tallies.values()):
-            looks, waits = zip(*(tally.take() for tally in self._tallies.values()), strict=True)
+        if self._beats % _BEATS_PER_PACE == 0 and any(wait_count.looks for wait_count in self._wait_counts.values()):
+            looks, waits = zip(*(wait_count.take() for wait_count in self._wait_counts.values()), strict=True)
             self.pod.send(Pace(self._round, looks, waits))
 
     async def round_ended(self, deadline: float) -> None:
-        ranks, self._ranks, self._tallies = self._ranks, {}, {}
+        ranks, self._ranks, self._wait_counts = self._ranks, {}, {}
         if self._failed_rank in ranks and (worker := ranks[self._failed_rank].worker):
             self.pod.send(LastOutput(self._round, await worker.output_tail()))

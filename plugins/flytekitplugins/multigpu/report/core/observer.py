@@ -23,7 +23,10 @@ _PODS_WITH_REASONS = 100
 
 
 class Observer:
-    """`now` is always in seconds since the start of `blank`, the report in which nothing has happened yet."""
+    """In the lead's agent: the report so far.
+
+    `now` is always in seconds since the start of `blank`, the report in which nothing has happened yet.
+    """
 
     def __init__(self, blank: Report, on_event: Callable[[Event], None], roster: Roster | None = None) -> None:
         self._blank = blank

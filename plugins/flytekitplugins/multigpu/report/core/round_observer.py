@@ -21,6 +21,8 @@ _MOST_STRAGGLERS = 16
 
 
 class RoundObserver:
+    """In the lead's agent: records one round's progress, fault and stragglers."""
+
     def __init__(
         self, round: Round, assignments: tuple[m.PodAssignment, ...], event_log: EventLog, report_only: bool
     ) -> None:

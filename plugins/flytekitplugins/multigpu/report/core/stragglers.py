@@ -16,7 +16,7 @@ _LONGEST_STRETCH = 30
 
 
 @dataclass
-class Tally:
+class WaitCount:
     """A pod's count for one rank."""
 
     looks: int = 0
