@@ -28,11 +28,12 @@ def fill(directory, files):
     return str(directory)
 
 
-def collect(tmp_path, returned, pod_began=0.0):
+def collect(tmp_path, returned, pod_began=0.0, after_upload=lambda: None):
     """`returned` has each pod's directory. Gives what the pods add to rank 0's upload."""
     prefix, stored = str(tmp_path / "records"), tmp_path / "stored"
     upload = Upload(returned[0], str(stored), True, "o0", "current", "out", records.take_stamps(returned[0]))
     blobs.write(blobs.join(prefix, records.UPLOADS), records.encode([upload]))
+    after_upload()
     collectors = []
     for rank, path in enumerate(returned):
         folders = RankFolders(rank, {"current": str(tmp_path / f"pod{rank}")}, {"o0": path} if path else {})
@@ -53,6 +54,24 @@ def test_a_volume_that_pods_share_is_neither_read_nor_sent_again(tmp_path):
     volume = fill(tmp_path / "volume", {"model": "weights"})
     assert merging.to_compare([Source(0, rank, volume, records.take_stamps(volume)) for rank in (0, 1)]) == set()
     assert collect(tmp_path, [volume] * 3) == {}
+
+
+def test_files_on_different_volumes_are_compared_though_size_time_and_inode_agree(tmp_path, monkeypatch):
+    folder, sources = fill(tmp_path / "out", {"result": "1"}), []
+    for rank in (0, 1):
+        monkeypatch.setattr(records.volumes, "identify", lambda path, rank=rank: f"tmpfs {rank}")
+        sources.append(Source(0, rank, folder, records.take_stamps(folder)))
+    assert merging.to_compare(sources) == {(0, "result", 1)}
+
+
+def test_a_draft_that_is_renamed_after_the_upload_is_stored_once(tmp_path):
+    def finish():
+        fill(tmp_path / "stored", {"rows.tmp": "rows", "cleaned-up": "kept"})
+        (tmp_path / "out/rows.tmp").rename(tmp_path / "out/rows")
+        (tmp_path / "out/cleaned-up").unlink()
+
+    folder = fill(tmp_path / "out", {"rows.tmp": "rows", "cleaned-up": "kept"})
+    assert collect(tmp_path, [folder], after_upload=finish) == {"rows": "rows", "cleaned-up": "kept"}
 
 
 def test_a_stand_in_that_another_rank_returns_adds_nothing_of_its_own(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import logging
 import os
@@ -19,7 +20,16 @@ from ...storage.errors import Missing, StoreError, Unavailable
 from ...storage.outage import Outage, ride_out
 from ...system.child import Channel
 from ..core import merging, records
-from ..core.records import CollectorAnswer, CollectorAwaits, CollectorOrder, CollectorWorks, RankFolders, Source, Upload
+from ..core.records import (
+    CollectorAnswer,
+    CollectorAwaits,
+    CollectorOrder,
+    CollectorWorks,
+    RankFolders,
+    Source,
+    Stamp,
+    Upload,
+)
 from . import writers
 
 T = TypeVar("T")
@@ -82,7 +92,15 @@ class Collector:
         for path, (rank, is_same) in self._places(upload).items():
             # A directory of the rank's own choice may be a stand-in, full of files that no rank wrote.
             stamps = records.take_stamps(path, changed_since=0.0 if is_same else self._order.pod_began)
-            yield Source(number, rank, path, {**upload.stamps, **stamps} if rank == 0 else stamps)
+            yield Source(number, rank, path, {**self._drop_drafts(upload, stamps), **stamps} if rank == 0 else stamps)
+
+    def _drop_drafts(self, upload: Upload, now: dict[str, Stamp]) -> dict[str, Stamp]:
+        """What stays of rank 0's upload. A file that its writer has renamed since would be stored twice."""
+        inodes = {stamp.inode for name, stamp in now.items() if name not in upload.stamps}
+        drafts = {name for name, stamp in upload.stamps.items() if name not in now and stamp.inode in inodes}
+        for name in drafts:
+            self._insist(functools.partial(blobs.remove, blobs.join(upload.uri, name)))
+        return {name: stamp for name, stamp in upload.stamps.items() if name not in drafts}
 
     def _digests(self, source: Source, unsure: set[tuple[int, str, int]]) -> Iterator[tuple[str, str]]:
         for name, stamp in source.stamps.items():

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+from ...checkpoints.core import volumes
 from ...protocol.wire import Message
 
 UPLOADS = "uploads.json"
@@ -19,6 +22,8 @@ class Stamp(NamedTuple):
     size: int
     modified: int
     inode: int
+    volume: int = 0
+    """Two new volumes number their inodes alike, and ranks in step write in the same tick of the clock."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +114,9 @@ def _stamps(stored: dict[str, list[int]]) -> dict[str, Stamp]:
 
 def take_stamps(path: str, *, changed_since: float = 0.0) -> dict[str, Stamp]:
     """Of the files under a directory, or of one file, whose name is then empty. Raises OSError."""
-    found = _files(path, "", frozenset())
-    return {name: Stamp(s.st_size, s.st_mtime_ns, s.st_ino) for name, s in found if s.st_ctime >= changed_since}
+    found = ((name, s) for name, s in _files(path, "", frozenset()) if s.st_ctime >= changed_since)
+    volume = zlib.crc32(os.fsencode(volumes.identify(Path(path)))) if os.path.isdir(path) else 0
+    return {name: Stamp(s.st_size, s.st_mtime_ns, s.st_ino, volume) for name, s in found}
 
 
 def _files(path: str, name: str, above: frozenset[str]) -> Iterator[tuple[str, os.stat_result]]:
