@@ -16,6 +16,7 @@ from ..protocol.wire import Message
 from ..system import frames, memory
 from ..system.logs import log
 from ..system.spawner import ChildProcess
+from ..system.wording import how_it_ended
 from .context import Pod
 from .rank_start import start_rank
 
@@ -106,7 +107,7 @@ class RankGroup:
         # Libraries often crash as they are torn down. A kill from outside may have cut any work short.
         if rank.reported or (rank.result and status not in (-signal.SIGKILL, -signal.SIGTERM)):
             if status != 0:
-                log.warning(f"rank {rank.number} {_how_it_ended(status)} in its exit handlers, after its result.")
+                log.warning(f"rank {rank.number} {how_it_ended(status)} in its exit handlers, after its result.")
             self._report(rank, rank.result)
         else:
             crash = self._crash(rank, status).with_output_tail(await worker.output_tail(0.02))
@@ -137,7 +138,7 @@ class RankGroup:
         moment = "in its exit handlers" if rank.result else "before the task returned"
         failure = Failure(
             "RankCrashed",
-            f"rank {rank.number} on pod {name} {_how_it_ended(status)} {moment}.",
+            f"rank {rank.number} on pod {name} {how_it_ended(status)} {moment}.",
             "see its last output below. Native code that crashes or calls exit() ends a rank this way.",
             location=frames.location_in_dump(dump),
             detail=dump,
@@ -155,10 +156,3 @@ class RankGroup:
         if status == -signal.SIGBUS:
             return replace(failure, remedy="this is most often a full /dev/shm. Raise `@task(shared_memory=...)`.")
         return failure
-
-
-def _how_it_ended(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"

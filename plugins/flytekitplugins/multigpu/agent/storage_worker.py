@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ from ..report.core import publishing
 from ..storage import blobs, errors
 from ..storage.connections import load_libraries
 from ..system import child
+from ..system.logs import log_to_stderr
 
 Operation = Literal["read", "read_all", "write", "create", "probe", "publish", "report", "install"]
 
@@ -86,10 +86,7 @@ _OPERATIONS: dict[Operation, Callable[[str, str], str | None]] = {
 
 
 def main(channel: child.Channel) -> None:
-    log = logging.getLogger("flytekitplugins.multigpu")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr()
     for request in channel:
         if isinstance(request, StorageRequest):
             load_libraries(request.uri)

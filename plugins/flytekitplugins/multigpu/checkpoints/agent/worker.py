@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import queue
 import threading
@@ -15,11 +14,11 @@ from ...protocol.wire import Message
 from ...storage.connections import load_libraries
 from ...storage.errors import StoreError
 from ...system.child import Channel
+from ...system.logs import log_to_stderr
 from ..core import messages as c
 from ..core import volumes
 from ..core.format import Unusable
 from ..core.pod_checkpoints import PodCheckpoints
-from ..core.series import log
 from ..core.transfer import Transfer
 from .uploads import Uploads
 
@@ -28,17 +27,8 @@ _ACTIVITY_INTERVAL = 1.0
 _MOST_FOUND = 2000
 
 
-class _Format(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("WARNING: " if record.levelno == logging.WARNING else "") + record.getMessage()
-
-
 def main(channel: Channel) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Format())
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr(mark_warnings=True)
     threading.excepthook = _die
     order = channel.receive(c.KeepCheckpoints)
     load_libraries(order.attempt.prefix)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from ...storage import blobs
 from ...storage.errors import Missing, StoreError, Unavailable
 from ...storage.outage import Outage, ride_out
 from ...system.child import Channel
+from ...system.logs import log, log_to_stderr
 from ..core import merging, records
 from ..core.records import (
     CollectorAnswer,
@@ -35,8 +35,6 @@ from . import writers
 T = TypeVar("T")
 
 _THREADS = 8
-
-log = logging.getLogger("flytekitplugins.multigpu")
 
 
 class Collector:
@@ -156,9 +154,7 @@ def _place_of(upload: Upload, folders: RankFolders) -> tuple[str, bool]:
 
 
 def main(channel: Channel) -> None:
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr()
     order, told_at = channel.receive(CollectorOrder), time.monotonic()
 
     def on_progress() -> None:
