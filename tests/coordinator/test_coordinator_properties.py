@@ -1,13 +1,15 @@
-"""The coordinator under any order of delays, partitions, crashes and failures."""
+"""The coordinator under any order of delays, partitions, crashes, hangs, failed checks and failures."""
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Timeouts, Worker
+from flytekitplugins.multigpu.hangs.core import reports
+from flytekitplugins.multigpu.health.core import messages as health
 from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.protocol.failure import ROLES, Failure
-from simulation import HELD, Simulation
+from simulation import HELD, SimulatedPod, Simulation
 
 LIMITS = {"timeouts": Timeouts(startup=60, node_lost=8), "max_restarts": 2}
 CONFIGS = [
@@ -19,11 +21,69 @@ CONFIGS = [
 any_pod = st.integers(0, 11)
 
 
+class WatchedPod(SimulatedPod):
+    """Reports on its health, and on its ranks when it is asked."""
+
+    def __init__(self, job, hello, ready):
+        super().__init__(hello, ready)
+        self.job, self.is_sick = job, hello.index in job.sick
+
+    def say(self, message):
+        if isinstance(message, m.Ready) and self.hello.index >= 0:
+            self.report()
+        super().say(message)
+
+    def report(self, answers=0):
+        self.say(health.Checked((health.Finding("fail", "broken", check="matmul"),) * self.is_sick, answers))
+
+    def states(self):
+        culprit = self.job.hung.get(self.start.round)
+        waits = (reports.Wait("collective", "all_reduce", number=9),)
+        return tuple(
+            reports.RankState(rank)
+            if culprit is None
+            else reports.RankState(rank, 1e4, 1e4, waits=waits * (rank != culprit))
+            for rank in self.start.assignment.ranks
+        )
+
+    def hear(self, message):
+        super().hear(message)
+        if isinstance(message, m.Start) and self.is_sick:
+            self.job.started_sick.append(self.hello.index)
+        elif isinstance(message, health.CheckAgain):
+            self.report(message.id)
+        elif isinstance(message, health.Listen | health.Dial | health.PrepareAllReduce | health.RunAllReduce):
+            self.say(health.Probed(message.id, port=1))
+        elif isinstance(message, reports.RankStatesRequest) and self.start:
+            self.say(reports.RankStatesReply(message.round, message.number, self.states(), ()))
+
+
+class WatchedJob(Simulation):
+    def __init__(self, config, sick):
+        self.sick, self.started_sick, self.hung, self.found_hung = sick, [], {}, set()
+        super().__init__(config)
+
+    def _new_pod(self, index, **traits):
+        plain = super()._new_pod(index, **traits)
+        return WatchedPod(self, plain.hello, plain.ready)
+
+    def carry_out(self, decided):
+        for action in decided:
+            if isinstance(stop := getattr(action, "message", None), m.Stop) and stop.failure_code == "RankHung":
+                self.found_hung.add((stop.round, stop.failed_rank))
+        super().carry_out(decided)
+
+
 class Job(RuleBasedStateMachine):
-    @initialize(config=st.sampled_from(CONFIGS), formed=st.booleans(), returns_directory=st.booleans())
-    def begin(self, config, formed, returns_directory):
+    @initialize(
+        config=st.sampled_from(CONFIGS),
+        formed=st.booleans(),
+        returns_directory=st.booleans(),
+        sick=st.sampled_from([(), (), (), (0,), (1,)]),
+    )
+    def begin(self, config, formed, returns_directory, sick):
         self.files = m.ReturnedFiles("files", has_directory=True) if returns_directory else None
-        self.job = Simulation(config)
+        self.job = WatchedJob(config, sick)
         self.followers = [index for index in range(self.job.settings.job.pods) if index != self.job.lead]
         self.everyone_so_far = []
         self.spoilt = set()
@@ -74,6 +134,25 @@ class Job(RuleBasedStateMachine):
             failure = Failure("Failed", "", restartable=restartable, role=role, rank=pod.unfinished.pop())
             self.spoilt.add(pod.start.round)
             pod.say(m.RoundFailed(pod.start.round, failure))
+
+    @rule(choice=any_pod, is_real=st.booleans())
+    def a_rank_seems_to_hang(self, choice, is_real):
+        """One that only seems to has gone on by the time that its pod is asked."""
+        if (pod := self.pod(choice)) and pod.unfinished and (round := pod.start.round) not in self.job.hung:
+            self.job.hung[round] = pod.unfinished[0]
+            for other in self.job.pods.values():
+                if other.start and other.start.round == round:
+                    other.say(reports.StallHeartbeat(round=round, states=other.states()))
+            if not is_real:
+                del self.job.hung[round]
+
+    @invariant()
+    def only_a_real_hang_ends_a_round_and_its_culprit_is_named(self):
+        assert self.job.found_hung <= set(self.job.hung.items())
+
+    @invariant()
+    def no_rank_starts_on_a_pod_that_failed_its_checks(self):
+        assert self.job.started_sick == []
 
     @rule(choice=any_pod, fault=st.sampled_from(["crash", "partition", "wedge", "unfit"]))
     def a_pod_suffers(self, choice, fault):

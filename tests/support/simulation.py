@@ -79,7 +79,9 @@ class Simulation:
             self.coordinator.roster.refusal(old.hello) is None
             and old.hello.index not in self.coordinator.roster.members
         ):
-            self._connect(SimulatedPod(old.hello, old.ready), ready=True)
+            again = self._new_pod(old.hello.index)
+            again.hello, again.ready = old.hello, old.ready
+            self._connect(again, ready=True)
 
     def _connect(self, pod, ready):
         self.pods[pod.hello.index] = pod

@@ -18,5 +18,5 @@ def is_guard() -> bool:
     return os.environ.get(VARIABLE) == GUARD
 
 
-def runs_a_gang() -> bool:
+def runs_several_ranks() -> bool:
     return os.environ.get(VARIABLE, GUARD) not in (GUARD, "single")

@@ -12,7 +12,7 @@ from ..protocol.messages import Hello, Welcome
 from ..system import network
 from ..system.link import Link
 
-HANDSHAKE_LIMIT = 30.0
+HANDSHAKE_TIMEOUT = 30.0
 MAX_HELLO_BYTES = 4096
 
 
@@ -34,7 +34,7 @@ async def admit(peer: socket.socket, token: str) -> tuple[Hello, Link] | None:
     """Closes a connection that it does not admit."""
     with contextlib.ExitStack() as on_refusal, contextlib.suppress(asyncio.TimeoutError, OSError, wire.BadMessage):
         on_refusal.enter_context(peer)
-        hello = wire.decode_as(Hello, await asyncio.wait_for(_first_line(peer), HANDSHAKE_LIMIT))
+        hello = wire.decode_as(Hello, await asyncio.wait_for(_first_line(peer), HANDSHAKE_TIMEOUT))
         if network.proves(hello.proof, token, "pod", hello.incarnation):
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link = await Link.over(peer)

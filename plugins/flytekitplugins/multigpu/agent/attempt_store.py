@@ -12,7 +12,7 @@ from ..protocol.messages import Verdict
 from ..storage import blobs
 from ..storage.errors import StoreError
 from ..storage.outage import ANSWER_TIMEOUT, OUTAGE_TIMEOUT, Outage, ride_out_async
-from .storage_client import OPERATION_LIMIT, Storage
+from .storage_client import OPERATION_TIMEOUT, Storage
 from .storage_worker import Operation
 
 T = TypeVar("T")
@@ -38,13 +38,13 @@ class AttemptStore:
     def __init__(self, storage: Storage, output_prefix: str, node_lost: float) -> None:
         self._storage = storage
         self._output_prefix = output_prefix
-        self._limit = max(ANSWER_TIMEOUT, node_lost / 3)
+        self._timeout = max(ANSWER_TIMEOUT, node_lost / 3)
 
     def uri(self, *names: str) -> str:
         return blobs.join(self._output_prefix, DIRECTORY, *names)
 
     async def lead(self) -> LeadRecord | None:
-        return _parse(LeadRecord, await self._storage.call("read", self.uri("lead.json"), limit=self._limit))
+        return _parse(LeadRecord, await self._storage.call("read", self.uri("lead.json"), timeout=self._timeout))
 
     async def claim_lead(self, record: LeadRecord) -> bool:
         """False if the attempt has had a lead before."""
@@ -52,17 +52,17 @@ class AttemptStore:
         return _parse(LeadRecord, await self._insist(purpose, "create", uri, record, CLAIM_TIMEOUT)) == record
 
     async def renew_lead(self, record: LeadRecord) -> None:
-        await self._storage.call("write", self.uri("lead.json"), _text(record), limit=self._limit)
+        await self._storage.call("write", self.uri("lead.json"), _text(record), timeout=self._timeout)
 
     async def leave_note(self, index: int, step: str) -> None:
-        await self._storage.call("write", self.uri("waiting", str(index)), step, limit=self._limit)
+        await self._storage.call("write", self.uri("waiting", str(index)), step, timeout=self._timeout)
 
     async def notes(self) -> dict[int, str]:
         notes = json.loads(await self._storage.call("read_all", self.uri("waiting")) or "{}")
         return {int(name): step[:500] for name, step in notes.items() if name.isdecimal() and step}
 
     async def verdict(self) -> Verdict | None:
-        return _parse(Verdict, await self._storage.call("read", self.uri("verdict.json"), limit=self._limit))
+        return _parse(Verdict, await self._storage.call("read", self.uri("verdict.json"), timeout=self._timeout))
 
     async def propose(self, proposal: Verdict) -> Verdict:
         """Returns the verdict that stands. One try, for a proposal that an outage would make stale."""
@@ -80,12 +80,12 @@ class AttemptStore:
         await self._insist("give Flyte the task's result", "publish", self._output_prefix, verdict)
 
     async def _insist(
-        self, purpose: str, operation: Operation, uri: str, record: wire.Message, limit: float = OPERATION_LIMIT
+        self, purpose: str, operation: Operation, uri: str, record: wire.Message, timeout: float = OPERATION_TIMEOUT
     ) -> str | None:
         # Weeks of training may hang on this one write, so even a refusal gets the time to pass.
         outage = Outage(purpose, refusal_timeout=OUTAGE_TIMEOUT)
         return await ride_out_async(
-            lambda: self._storage.call(operation, uri, _text(record), limit=limit, outage=outage), outage
+            lambda: self._storage.call(operation, uri, _text(record), timeout=timeout, outage=outage), outage
         )
 
 

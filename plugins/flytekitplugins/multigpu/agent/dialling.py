@@ -13,8 +13,8 @@ from ..system.link import Link
 from .attempt_store import LeadRecord
 from .identity import Identity
 
-CONNECT_LIMIT = 3.0
-WELCOME_LIMIT = 15.0
+CONNECT_TIMEOUT = 3.0
+WELCOME_TIMEOUT = 15.0
 
 
 class Unreachable(Exception):
@@ -53,7 +53,7 @@ async def dial(lead: LeadRecord, identity: Identity) -> Link:
 async def _connect(address: str, port: int) -> Link | str:
     try:
         opening = asyncio.open_connection(address, port, limit=wire.MAX_MESSAGE_BYTES)
-        return Link(*await asyncio.wait_for(opening, CONNECT_LIMIT))
+        return Link(*await asyncio.wait_for(opening, CONNECT_TIMEOUT))
     except asyncio.TimeoutError:
         return "no answer"
     except OSError as error:
@@ -63,7 +63,7 @@ async def _connect(address: str, port: int) -> Link | str:
 async def _shake_hands(link: Link, lead: LeadRecord, identity: Identity, address: str) -> bool:
     link.send(identity.hello(link.own_address, address, network.proof(lead.token, "pod", identity.incarnation)))
     try:
-        answer = await asyncio.wait_for(link.receive(), WELCOME_LIMIT)
+        answer = await asyncio.wait_for(link.receive(), WELCOME_TIMEOUT)
     except (asyncio.TimeoutError, wire.BadMessage):
         return False
     return isinstance(answer, Welcome) and network.proves(answer.proof, lead.token, "lead", identity.incarnation)

@@ -37,7 +37,7 @@ from .round_runner import RoundRunner
 from .service import Service
 from .storage_client import Storage
 
-_LAST_SWEEP_LIMIT = 10.0
+_LAST_SWEEP_TIMEOUT = 10.0
 
 ServiceFactory = Callable[[Pod], Service]
 
@@ -83,7 +83,7 @@ async def _run(
         _ignore_signals()
         await pod.cancel_background()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(pod.tree.sweep(everything=True), _LAST_SWEEP_LIMIT)
+            await asyncio.wait_for(pod.tree.sweep(everything=True), _LAST_SWEEP_TIMEOUT)
         shutil.rmtree(pod.directory, ignore_errors=True)
 
 
@@ -133,7 +133,8 @@ def _log_directory(settings: platform.Settings, identity: Identity, fallback: Pa
         settings.log_dir or Path(tempfile.gettempdir(), f"flyte-multigpu-logs-{os.getuid()}"), identity.name
     )
     try:
-        directory.mkdir(parents=True, exist_ok=True)
+        # Ranks print secrets, and other users may share the temporary directory.
+        directory.mkdir(0o777 if settings.log_dir else 0o700, parents=True, exist_ok=True)
     except OSError as error:
         log.warning(f"The ranks' log files go to {fallback}, and will not be kept: {error}")
         return fallback

@@ -13,8 +13,8 @@ from ..system.spawner import ChildProcess, Spawner
 from . import storage_worker
 from .storage_worker import Operation, StorageBegan, StorageReply, StorageRequest
 
-OPERATION_LIMIT = 60.0
-_IMPORT_LIMIT = 600.0
+OPERATION_TIMEOUT = 60.0
+_IMPORT_TIMEOUT = 600.0
 
 
 class Storage:
@@ -33,7 +33,7 @@ class Storage:
         uri: str,
         text: str = "",
         *,
-        limit: float = OPERATION_LIMIT,
+        timeout: float = OPERATION_TIMEOUT,
         outage: Outage | None = None,
     ) -> str | None:
         """Raises StoreError, or BundleError from an install. `outage` is told if the answer is slow to come."""
@@ -44,16 +44,16 @@ class Storage:
         worker.link.send(request)
         try:
             # The time that the process takes to import its libraries is not the store's.
-            await asyncio.wait([began, answer], timeout=_IMPORT_LIMIT, return_when=asyncio.FIRST_COMPLETED)
-            first_wait = min(limit, 2 * ANSWER_TIMEOUT)
+            await asyncio.wait([began, answer], timeout=_IMPORT_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+            first_wait = min(timeout, 2 * ANSWER_TIMEOUT)
             await asyncio.wait([answer], timeout=first_wait)
             if outage and not answer.done():
                 outage.announce(_silence(first_wait))
-            await asyncio.wait([answer], timeout=limit - first_wait)
+            await asyncio.wait([answer], timeout=timeout - first_wait)
         finally:
             del self._began[request.id], self._answers[request.id]
         if not answer.done():
-            raise Unavailable(_silence(limit))
+            raise Unavailable(_silence(timeout))
         reply: StorageReply = answer.result()
         return reply.result()
 

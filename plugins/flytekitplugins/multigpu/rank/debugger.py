@@ -24,7 +24,7 @@ def _hook(pdb: ModuleType) -> None:
     @functools.wraps(read_commands)
     def read_without_limit(debugger: Any, *args: Any, **kwargs: Any) -> Any:
         prompt = debugger.prompt
-        if supervisor.runs_a_gang():  # Only there is the output held back until a line ends.
+        if supervisor.runs_several_ranks():  # Only there is the output held back until a line ends.
             debugger.prompt += PROMPT_END
         try:
             with slow_section("the debugger"):

@@ -183,9 +183,9 @@ def _become(fork: Fork, fds: list[int], server_channel: child.Channel, agent: in
     for target, fd in zip((1, 2, channel_fd, 0), fds, strict=False):
         os.dup2(fd, target)
         os.close(fd)
-    patience = time.monotonic() + 10
+    deadline = time.monotonic() + 10
     while os.getppid() != agent:  # A death signal set now would fire when the process in between exits.
-        if time.monotonic() > patience:
+        if time.monotonic() > deadline:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.001)
     _apply(fork.environment)

@@ -30,9 +30,9 @@ class ChildProcess:
     link: Link
     output: ProcessLog
 
-    async def output_tail(self, patience: float = 1.0) -> str:
+    async def output_tail(self, timeout: float = 1.0) -> str:
         """Waits a moment for output that is still in the pipe."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while not self.output.drained and time.monotonic() < deadline:
             await asyncio.sleep(0.002)
         return self.output.tail()

@@ -74,10 +74,10 @@ class SupervisedTask(PythonFunctionTask[Any]):
         return kubeflow.pytorch_job(self.job, self.task_config.run_policy)
 
     def _is_supervised(self) -> bool:
-        """A task that a rank of a gang calls joins that gang. A guarded process has no ranks to offer."""
+        """A task that one of several ranks calls runs in that rank. A guarded process has no ranks to offer."""
         if self.job.launcher == "single":
             return supervisor.is_present() and not supervisor.is_guard()
-        return supervisor.runs_a_gang()
+        return supervisor.runs_several_ranks()
 
     def _tool_that_needs_this_process(self) -> str | None:
         """A mock must record its calls, and a debugger must stop, in the caller. A task of one process can oblige."""

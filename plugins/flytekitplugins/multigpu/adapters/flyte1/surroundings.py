@@ -64,7 +64,7 @@ def _prepare_second_start(assignment: RankAssignment, channel: child.Channel) ->
 
 
 def _hide_own_buffering() -> None:
-    """This process stays unbuffered, for its last words. Its children buffer as they would without the guard."""
+    """This process stays unbuffered, for its last output. Its children buffer as they would without the guard."""
     with contextlib.suppress(psutil.Error):
         if "PYTHONUNBUFFERED" not in psutil.Process(os.getppid()).environ():
             os.environ.pop("PYTHONUNBUFFERED", None)

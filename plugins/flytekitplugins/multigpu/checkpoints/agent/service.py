@@ -25,7 +25,7 @@ from ..core.messages import SCRATCH_VARIABLE, KeepCheckpoints
 from .round import CheckpointRound
 
 _PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
-_NOTE_LIMIT = 1.0
+_NOTE_TIMEOUT = 1.0
 # File times come from a clock that runs up to a tick behind.
 _CLOCK_TICK = 0.02
 
@@ -121,9 +121,9 @@ class Checkpointing(Service):
         self._is_running = False
         noted, self._grace_noted = self._grace_noted, None
         if noted and self._attempt:
-            await asyncio.wait([noted], timeout=_NOTE_LIMIT)
+            await asyncio.wait([noted], timeout=_NOTE_TIMEOUT)
             cleared = self.pod.background(self._note(grace_uri(self._attempt.prefix, self.pod.identity.index), ""))
-            await asyncio.wait([cleared], timeout=_NOTE_LIMIT)
+            await asyncio.wait([cleared], timeout=_NOTE_TIMEOUT)
 
     async def _note(self, uri: str, text: str) -> None:
         with contextlib.suppress(StoreError):

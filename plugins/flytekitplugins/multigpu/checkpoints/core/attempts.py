@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ...storage import blobs
 from .format import VERSION, root_of
 
-_SIGNPOST = f"_multigpu-checkpoints-v{VERSION}"
+_POINTER = f"_multigpu-checkpoints-v{VERSION}"
 
 
 def link_uri(prefix: str) -> str:
@@ -38,7 +38,7 @@ class Attempt:
         if self.previous:
             blobs.create(link_uri(self.prefix), self.previous.encode())
         if self.output_prefix:
-            blobs.create(blobs.join(self.output_prefix, _SIGNPOST), self.prefix.encode())
+            blobs.create(blobs.join(self.output_prefix, _POINTER), self.prefix.encode())
 
     def wait_for_last_saves(self) -> None:
         """Flyte starts a retry without waiting for the old pods, whose last checkpoint may be on its way."""
@@ -66,7 +66,7 @@ class Attempt:
         # An attempt whose pods never ran has left no link. Output prefixes, unlike these, differ only in a number.
         parent, _, number = (self.output_prefix or "").rstrip("/").rpartition("/")
         for earlier in reversed(range(int(number) if number.isdecimal() and len(number) <= 3 else 0)):
-            if prefix := _read_text(blobs.join(parent, str(earlier), _SIGNPOST)):
+            if prefix := _read_text(blobs.join(parent, str(earlier), _POINTER)):
                 yield prefix
 
 

@@ -26,7 +26,7 @@ from ..core.messages import Finding
 from .check_runner import CheckRunner, Crashed, hear, supervised
 from .probing import Probing
 
-_BLOB_STORE_LIMIT = 20.0
+_BLOB_STORE_TIMEOUT = 20.0
 _LEAST_DRAIN_TIME = 3.0
 _ROUND_END_MARGIN = 10.0
 
@@ -154,7 +154,9 @@ class Checking(Service):
 
         async def probe(prefix: str) -> Finding:
             try:
-                probed: str | StoreError = await self.pod.storage.call("probe", prefix, limit=_BLOB_STORE_LIMIT) or ""
+                probed: str | StoreError = (
+                    await self.pod.storage.call("probe", prefix, timeout=_BLOB_STORE_TIMEOUT) or ""
+                )
             except StoreError as error:
                 probed = error
             return blob_store.judge_probe(self._context, prefix, probed, holds_outputs=prefix == outputs)
