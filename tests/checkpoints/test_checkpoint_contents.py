@@ -196,3 +196,13 @@ def test_a_full_disk_is_named_and_the_next_save_works(world, monkeypatch):
         task.save(folder, 1)
     task.save(folder, 2)
     assert tree(PlainTask(Attempt(str(world.directory / "b"), world.attempt(0).prefix)).latest()) == {"state": "saved"}
+
+
+def test_the_first_turn_after_a_restart_does_not_replace_a_checkpoint_with_every_ranks_files(world):
+    world.save(world.pods(2), 1)
+    first, second = world.pods(2, round=1)
+    with pytest.raises(Incomplete, match="without rank 1"):
+        first.store(world.snapshot(first, 2), parts=1, by_some_ranks=True)
+    assert contents(world.newcomer(round=1).resume()) == {"[0]": "step 1", "[1]": "step 1"}
+    second.store(world.snapshot(second, 2))
+    assert contents(world.newcomer(round=2).resume()) == {"[0]": "step 2", "[1]": "step 2"}

@@ -126,3 +126,31 @@ def test_an_outage_beyond_every_limit_costs_no_save_and_no_restore(jobs, faulty_
         time.sleep(4)  # Longer than each limit.
         faulty_store.faults.remove(outage)
     assert job.result() == "ours and Flyte's" and job.logs().count("Restarting") == 1
+
+
+@pytest.mark.slow
+def test_rank_0_alone_saves_where_only_the_gradients_join_the_ranks(jobs, config):
+    def train() -> int:
+        import torch
+
+        gang, model = Gang(), torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if gang.on_horovod:
+            optimizer = gang.library.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+        else:
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        resume, path = checkpoints.latest(), checkpoints.scratch_dir() / "step"
+        first = int(resume.read_text()) if resume else 0
+        for step in range(first + 1, 5):
+            optimizer.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            if step == 3 and gang.rank == 0 and count_run() == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if gang.rank == 0:
+                path.write_text(str(step))
+                checkpoints.save(path, step=step)
+        return first
+
+    job = jobs.start(train, config(nproc_per_node=2, max_restarts=1))
+    assert job.result() == 2 and "gives no checkpoint" not in job.logs()

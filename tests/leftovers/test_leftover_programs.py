@@ -1,13 +1,17 @@
 """Small programs, crashed and run again as a rank would be, with the real hooks, tracker, rules and disk."""
 
 import glob
+import io
 import json
 import logging
 import multiprocessing
 import os
+import pickle
 import shutil
 import sqlite3
 import subprocess
+import sys
+import tarfile
 import tempfile
 import time
 import uuid
@@ -281,6 +285,26 @@ def test_code_that_starts_from_the_top_gets_the_result_of_a_new_pod(pod, program
 @pytest.mark.parametrize("program", [appends, appends_in_a_shell, inserts, gathers_random_parts, makes_its_folder])
 def test_so_it_does_in_a_local_run(pod, program):
     assert pod.run(program, local=True) == ROWS
+
+
+def test_a_first_round_has_no_audit_hook_and_its_functions_behave_as_built_in_ones(pod, monkeypatch):
+    def looks(steps):
+        class Holder:
+            opener = open
+
+        Holder().opener(file="a", mode="w").close()
+        os.mkdir("b", mode=0o700)
+        os.replace("a", "c")
+        tarfile.open("d", "w").close()
+        sqlite3.connect(database="e").close()
+        subprocess.run(["touch", "f"], check=True)
+        functions = [open, os.open, os.replace, sqlite3.connect]
+        return pickle.loads(pickle.dumps(functions)) == functions and io.open is open and os.open in os.supports_dir_fd
+
+    monkeypatch.delattr(sys, "addaudithook")
+    assert pod.run(looks, crashes=()) is True
+    made = [note.path for note in notes.NoteReader(pod.root / "round-0").new_notes() if note.act == "creates"]
+    assert {str(pod.work / name) for name in "abcdef"} <= set(made)
 
 
 def test_what_is_set_aside_is_kept(pod):

@@ -6,10 +6,10 @@ may never call. Only evidence tells: it has begun a collective that comes after 
 
 from __future__ import annotations
 
+import enum
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
 
 from ...protocol.failure import name_ranks
 from ...protocol.wire import Message
@@ -24,6 +24,12 @@ WAIT_WITH_COLLECTIVES = 60.0
 _SKEW = 1.0
 _MOST_UNDECIDED = 4
 _MOST_REMEMBERED = 1000
+
+
+class _State(enum.Enum):
+    OPEN = enum.auto()
+    WHOLE = enum.auto()
+    VOID = enum.auto()
 
 
 @dataclass
@@ -56,7 +62,7 @@ class _Save:
     copying: list[_Copying] = field(default_factory=list)
     early_pods: set[int] = field(default_factory=set)
     inspections: dict[int, c.Found | None] | None = None
-    state: Literal["open", "whole", "void"] = "open"
+    state: _State = _State.OPEN
 
     @property
     def is_uneven(self) -> bool:
@@ -119,15 +125,15 @@ class Grouper:
         for save in self._unsettled():
             for pods in self._by_volume(save):
                 self._copy_when_ready(now, save, pods)
-            if save.state == "open" and not save.waiting:
+            if save.state == _State.OPEN and not save.waiting:
                 self._decide(now, save)
-            if save.state == "open":
+            if save.state == _State.OPEN:
                 self._doubt_silence(now, save, self._wait_in(save))
         out, self._out = self._out, []
         return out
 
     def _unsettled(self) -> list[_Save]:
-        return [save for save in self._saves.values() if save.state == "open"]
+        return [save for save in self._saves.values() if save.state == _State.OPEN]
 
     # Which save a call belongs to.
 
@@ -135,7 +141,7 @@ class Grouper:
         rank, call, position = called.rank, called.call, called.position
         follows_a_collective = any(call.counts.values()) and call.counts != self._last_counts.get(rank)
         before = self._last_save.get(rank)
-        if before and before.state == "open" and before.is_uneven and not follows_a_collective:
+        if before and before.state == _State.OPEN and before.is_uneven and not follows_a_collective:
             self._doubt(_uneven(before))
             self._void(before)
         elif before and follows_a_collective:
@@ -145,7 +151,7 @@ class Grouper:
         for other in self._unsettled():
             if other is not save and is_further(call.counts, other.first.counts):
                 other.went_on.add(rank)
-        if save.state == "void":
+        if save.state == _State.VOID:
             self._out.append((position, c.AnswerRanks((rank,), "done")))
             return
         if rank in save.went_on:
@@ -163,7 +169,7 @@ class Grouper:
             save.volumes[position] = call.volume
         save.calls[rank], save.steps[position] = call, call.step
         save.waiting.setdefault(position, set()).add(rank)
-        save.state, save.inspections = "open", None
+        save.state, save.inspections = _State.OPEN, None
         self._refuse_different_steps(position)
 
     def _match(self, called: c.SaveCalled, follows_a_collective: bool) -> _Save | None:
@@ -177,13 +183,13 @@ class Grouper:
             if follows_a_collective and save.follows_a_collective and save.first.counts == call.counts
         ]
         ranked = (
-            *(save for save in same_step if save.first.counts == call.counts and save.state != "void"),
-            *(save for save in same_point if position not in save.steps and save.state == "open"),
-            *(save for save in same_step if called.rank not in save.went_on and save.state != "void"),
+            *(save for save in same_step if save.first.counts == call.counts and save.state != _State.VOID),
+            *(save for save in same_point if position not in save.steps and save.state == _State.OPEN),
+            *(save for save in same_step if called.rank not in save.went_on and save.state != _State.VOID),
             *reversed(same_step),
         )
         save = ranked[0] if ranked else None
-        if save and save.state == "void":
+        if save and save.state == _State.VOID:
             save.calls[called.rank] = call
         return save
 
@@ -197,7 +203,7 @@ class Grouper:
         for each in hopeless[:-_MOST_UNDECIDED]:
             self._void(each)
         for each in list(self._saves.values())[:-_MOST_REMEMBERED]:
-            if each.state != "open" and not each.copying:
+            if each.state != _State.OPEN and not each.copying:
                 del self._saves[each.id]
         return save
 
@@ -338,19 +344,19 @@ class Grouper:
             self._whole(save)
 
     def _whole(self, save: _Save) -> None:
-        save.state = "whole"
+        save.state = _State.WHOLE
         distinct: dict[object, c.Found] = {}
         for found in (save.inspections or {}).values():
             if found and found.digests and len(distinct) < _MOST_UNDECIDED:
                 distinct.setdefault((found.same_disk, *found.digests.items()), found)
         self._to_all(c.SaveIsWhole(save.id, save.parts, len(save.calls) < self._world, tuple(distinct.values())))
         for older in list(self._saves.values()):
-            if older.id.name < save.id.name and older.state == "whole" and not older.copying:
+            if older.id.name < save.id.name and older.state == _State.WHOLE and not older.copying:
                 del self._saves[older.id]
 
     def _void(self, save: _Save) -> None:
-        if save.state != "void":
-            save.state = "void"
+        if save.state != _State.VOID:
+            save.state = _State.VOID
             waiting, save.waiting = save.waiting, {}
             self._answer([rank for ranks in waiting.values() for rank in ranks], "done", "")
             self._to_all(c.SaveIsVoid(save.id))

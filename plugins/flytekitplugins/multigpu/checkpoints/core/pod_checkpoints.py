@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...protocol.failure import name_some
+from ...protocol.failure import name_ranks, name_some
 from ...storage import blobs
 from ...storage.errors import StoreError
 from . import files, merging
@@ -73,8 +73,9 @@ class PodCheckpoints:
         )
         if parts is None:
             return None
-        self._check(whole, parts)
-        manifest = merging.union(parts, self.series.pin(transfer))
+        resumed = self.series.pin(transfer)
+        self._check(whole, parts, resumed)
+        manifest = merging.union(parts, resumed)
         manifest = replace(manifest, by_some_ranks=whole.by_some_ranks)
         manifest = replace(manifest, has_resumed=manifest.has_resumed and not whole.by_some_ranks)
         if not manifest.files:
@@ -86,8 +87,16 @@ class PodCheckpoints:
         log.info(f"The checkpoint of step {name.step} is complete: {_amount(manifest.files)}.")
         return manifest
 
-    def _check(self, whole: SaveIsWhole, parts: Sequence[Listing]) -> None:
-        """A pod that writes the same files as the saver may be a save ahead by the time that it is looked at."""
+    def _check(self, whole: SaveIsWhole, parts: Sequence[Listing], resumed: Listing) -> None:
+        if whole.by_some_ranks and resumed.world == self._order.world:
+            # Such as the first of ranks that take turns. Within a round, the grouper sees this.
+            callers = {rank for part in parts for file in part.files for rank in file.ranks}
+            if absent := {file.ranks[0] for file in resumed.files if file.ranks and callers.isdisjoint(file.ranks)}:
+                raise Incomplete(
+                    f"checkpoints.save was called without {name_ranks(absent)}, whose files the checkpoint before has. "
+                    "Call it on every rank that writes a file"
+                )
+        # A pod that writes the same files as the saver may be a save ahead by the time that it is looked at.
         held = {(file.path, file.sha256) for part in parts for file in part.files}
         later = [part for name, own in list(self._parts.items()) if name > whole.save.name for part in own.values()]
         ahead = {(file.path, file.sha256) for part in later for file in part.files}

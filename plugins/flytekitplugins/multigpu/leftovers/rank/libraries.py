@@ -1,4 +1,4 @@
-"""In a rank: the hooks for what Python's audit events do not show."""
+"""In a rank: the hooks that stand in for Python's audit events, and those for what the events do not show."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import os
 import pathlib
 import re
+import sys
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -17,30 +18,41 @@ from ..core.notes import Act
 from ..core.places import Places
 
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
+# These keep a built-in function under a name of their own, as does pathlib's accessor in Python 3.10.
+_HOLDERS = ("io", "tarfile", "bz2", "sqlite3.dbapi2")
 _QUERY = re.compile(r"\s*(select|with)\b(?!.*\bsqlite_)(?=.*\bfrom\b)", re.IGNORECASE | re.DOTALL)
 _INSERT = re.compile(r"\s*(insert|replace|update)\b", re.IGNORECASE)
 
 
-def hook_tests(tested: Callable[[Any], None]) -> None:
-    """`exists`, `isfile` and `getsize` all end in one of these."""
+class _Observed:
+    """Like the built-in function that it replaces, it is pickled by name, and does not become a method in a class."""
 
-    def hooked(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def test(path: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(path, *args, **kwargs)
-            tested(path)
-            return result
+    def __init__(self, original: Callable[..., Any], observer: Callable[..., None]) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._observer = original, observer
 
-        test.__module__ = "os"  # Where pickle will look for it.
-        for functions in _CAPABILITIES:
-            if original in functions:
-                functions.add(test)
-        return test
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:  # noqa: SIM105  `suppress` would double the cost.
+            self._observer(*args, **kwargs)
+        except Exception:  # The call itself will complain, if there is cause.
+            pass
+        return self._original(*args, **kwargs)
 
-    for name in ("stat", "lstat", "access"):
-        setattr(os, name, hooked(getattr(os, name)))
-    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 holds on to the original.
-        accessor.stat = staticmethod(os.stat)
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+def observe(module: ModuleType, name: str, observer: Callable[..., None]) -> None:
+    """Calls `observer` before each call of a built-in function, with the same arguments."""
+    original = getattr(module, name)
+    observed = _Observed(original, observer)
+    observed.__module__ = module.__name__
+    for holder in (module, *map(sys.modules.get, _HOLDERS), getattr(pathlib, "_NormalAccessor", None)):
+        for key in [key for key, value in getattr(holder, "__dict__", {}).items() if value is original]:
+            setattr(holder, key, observed)
+    for functions in _CAPABILITIES:
+        if original in functions:
+            functions.add(observed)
 
 
 def hook_file_store(note: Callable[[Act, str], None], round: int, kinds: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import os
@@ -11,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import wrapt
+
 from ...checkpoints.core.messages import SCRATCH_VARIABLE
 from ...protocol.rank_messages import RankAssignment
 from ...rank.errors import chain
@@ -19,6 +22,7 @@ from ..core.notes import Act
 from . import libraries
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_FLAGS = {"w": os.O_CREAT | os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT, "+": os.O_RDWR}
 # Beyond this many a process notes no more files. The agent still finds them, in any folder that it may search.
 _MOST_PATHS = 5000
 _MOST_WORDS = 200
@@ -46,7 +50,8 @@ def install(assignment: RankAssignment) -> Callable[[BaseException | None, bool]
         watch.note("scratch", scratch)
     libraries.hook_file_store(watch.note, assignment.round, index.kinds)
     if index.leftovers:
-        libraries.hook_tests(watch.tested)
+        for name in ("stat", "lstat", "access"):  # `exists`, `isfile` and `getsize` all end in one of these.
+            libraries.observe(os, name, watch.tested)
         libraries.hook_sqlite(watch.touch)
     watch.install()
     return watch.failed
@@ -75,8 +80,9 @@ class Watch:
             "subprocess.Popen": lambda program, words, cwd, env: self._starts(words, cwd),
             "os.system": self._starts,
         }
-        if self._leftovers:
-            handlers["os.listdir"] = handlers["os.scandir"] = self._lists
+        if not self._leftovers:
+            return self._observe_calls(handlers)
+        handlers["os.listdir"] = handlers["os.scandir"] = self._lists
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in handlers:
@@ -86,6 +92,28 @@ class Watch:
                     pass
 
         sys.addaudithook(hook)
+
+    def _observe_calls(self, handlers: dict[str, Callable[..., None]]) -> None:
+        """Sees a little less than an audit hook, which Python would also call for each `id()` and `sys._getframe()`."""
+
+        def opens(file: Any, mode: str = "r", *_: Any, **__: Any) -> None:
+            self._opens(file, mode, sum(_FLAGS.get(letter, 0) for letter in mode))
+
+        def moves(src: Any, dst: Any, *_: Any, **options: Any) -> None:
+            self._moves(src, dst, options.get("dst_dir_fd") or options.get("dir_fd") or -1)
+
+        def connects(database: Any, *_: Any, **__: Any) -> None:
+            self._connects(database)
+
+        libraries.observe(builtins, "open", opens)
+        libraries.observe(os, "open", lambda path, flags, *_, **__: self._opens(path, None, flags))
+        libraries.observe(os, "mkdir", lambda path, mode=0, dir_fd=None: self._makes_folder(path, mode, dir_fd or -1))
+        for name in ("rename", "replace", "link", "symlink"):
+            libraries.observe(os, name, moves)
+        libraries.observe(os, "system", self._starts)
+        # `subprocess` raises its event from Python.
+        libraries.observe(sys, "audit", lambda event, *args: handlers[event](*args) if event in handlers else None)
+        wrapt.register_post_import_hook(lambda sqlite: libraries.observe(sqlite, "connect", connects), "sqlite3")
 
     def note(self, act: Act, path: str, size: int = 0) -> None:
         if (act, path) not in self._noted:
@@ -98,11 +126,11 @@ class Watch:
             self._last_touch = act, leftover, time.monotonic()
             self.note(act, leftover)
 
-    def tested(self, path: Any) -> None:
+    def tested(self, path: Any, *_: Any, **__: Any) -> None:
         if isinstance(path, int):
             return
         name = os.fsdecode(path).rstrip("/").rpartition("/")[2]
-        if name in self._names and _is_asked_by_the_task(sys._getframe(2), _NOT_TESTING):
+        if name in self._names and _is_asked_by_the_task(_caller(), _NOT_TESTING) and _exists(path):
             self.touch("tests", path)
 
     def failed(self, error: BaseException | None, restartable: bool) -> None:
@@ -152,7 +180,7 @@ class Watch:
             if self._leftover(path):
                 if flags & os.O_EXCL:
                     return self.touch("tests", path)
-                if _module_of(sys._getframe(2)) in _ARCHIVE_MODULES:
+                if _module_of(_caller()) in _ARCHIVE_MODULES:
                     self.touch("adds", path)
             self._writes(path, "replaces" if flags & os.O_TRUNC else "extends")
 
@@ -177,7 +205,7 @@ class Watch:
         try:
             self.note(act, whole, _lstat(whole).st_size)
         except FileNotFoundError:
-            if _module_of(sys._getframe(3)) == "tempfile":
+            if _module_of(_caller()) == "tempfile":
                 self.note("names at random", whole)
             self.note("creates", whole)
             self._unread[os.path.basename(whole)] = whole
@@ -196,7 +224,7 @@ class Watch:
 
     def _lists(self, path: Any) -> None:
         folder = self._leftover("." if path is None else path)
-        if folder and _is_asked_by_the_task(sys._getframe(2), _NOT_LISTING):
+        if folder and _is_asked_by_the_task(_caller(), _NOT_LISTING):
             self.touch("lists", folder)
 
     def _starts(self, command: Any, cwd: Any = None) -> None:
@@ -232,6 +260,14 @@ def _resolve(path: str) -> str:
 @functools.lru_cache(maxsize=1024)
 def _real_folder(folder: str) -> str:
     return os.path.realpath(folder)
+
+
+def _caller() -> Any:
+    """The frame that made the call which is being noted."""
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
 
 
 def _module_of(frame: Any) -> str:
