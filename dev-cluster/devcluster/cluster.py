@@ -148,6 +148,13 @@ def new_name() -> str:
     return "a" + uuid.uuid4().hex[:19]
 
 
+def can_isolate() -> bool:
+    """Whether pods get namespaces of their own. Root in an unprivileged container cannot make any."""
+    if network := _open_network(None):
+        network.close()
+    return network is not None
+
+
 def _open_network(isolate: bool | None) -> Network | None:
     if isolate is not None:
         return Network() if isolate else None

@@ -36,6 +36,7 @@ class Container:
         self, argv: Sequence[str], env: Mapping[str, str], directory: Path, log: Path, sandbox: Sandbox | None = None
     ) -> None:
         self.env = dict(env)
+        self.shared_memory_left: list[str] = []  # known once it has ended, and only in a sandbox
         with log.open("ab") as output:
             self._shim = subprocess.Popen(
                 [sys.executable, "-I", "-S", str(SHIM)],
@@ -64,7 +65,7 @@ class Container:
         self._reports.close()
         with contextlib.suppress(BrokenPipeError):
             self._control.close()
-        code, orphans = ast.literal_eval(result.decode()) if result else (START_ERROR, [])
+        code, orphans, self.shared_memory_left = ast.literal_eval(result.decode()) if result else (START_ERROR, [], [])
         return code, orphans
 
     def processes(self) -> list[psutil.Process]:

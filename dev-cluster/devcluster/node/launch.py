@@ -23,13 +23,13 @@ class Launcher:
         self.uid = (spec.uid if plan.uid is None else plan.uid) if link else None
         self.log, self.hosts_file = base / "log", base / "hosts"
         self._layer = base / "fs"
-        self.directory, self._home, self._tmp = self._layer / "work", self._layer / "home", self._layer / "tmp"
+        self.directory, self._home, self.tmp = self._layer / "work", self._layer / "home", self._layer / "tmp"
         self.root_home = self._layer / EMPTY_DIR / "root"
         self.reset_files()
         self.log.touch()
         # A socket's path holds 107 bytes, and DataLoader workers put theirs in TMPDIR.
         self._short_tmp = Path(tempfile.gettempdir(), f"pod-{secrets.token_hex(6)}")
-        self._short_tmp.symlink_to(self._tmp)
+        self._short_tmp.symlink_to(self.tmp)
 
     def close(self) -> None:
         self._short_tmp.unlink(missing_ok=True)
@@ -37,7 +37,7 @@ class Launcher:
     def reset_files(self) -> None:
         """A restarted container keeps its volumes and loses every other file."""
         shutil.rmtree(self._layer, ignore_errors=True)
-        for path in (self.directory, self._home, self._tmp, self.root_home):
+        for path in (self.directory, self._home, self.tmp, self.root_home):
             path.mkdir(parents=True, exist_ok=True)
             if self.uid is not None and path != self.root_home:
                 os.chown(path, self.uid, self.uid)

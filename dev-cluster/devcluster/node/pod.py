@@ -40,6 +40,7 @@ class Pod:
         self.phase: Literal["Pending", "Running", "Succeeded", "Failed"] = "Pending"
         self.exit_codes: list[int] = []
         self.orphans: list[str] = []
+        self.shared_memory_left: list[str] = []
         self.restarts = 0
         self.deleted = self.terminating = self.lost = self.oom_killed = False
         self.replaceable = True
@@ -48,6 +49,7 @@ class Pod:
         self._launcher = Launcher(name, spec, plan, base, state, self._link)
         self.address, self.directory = self._launcher.address, self._launcher.directory
         self.root_home = self._launcher.root_home  # what the pod sees as /root
+        self.tmp = self._launcher.tmp  # its TMPDIR
         self._zone, self._on_change = zone or Zone(), on_change
         self._has_service, self._dns_ready = zone is not None, plan.dns
         self._container: Container | None = None
@@ -229,6 +231,7 @@ class Pod:
         with self._lock:
             self._container = None
             self.orphans += orphans
+            self.shared_memory_left += container.shared_memory_left
             self.exit_codes.append(code)
             self._update_dns()
         return True

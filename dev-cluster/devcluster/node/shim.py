@@ -137,9 +137,17 @@ def relay_signals(main: int) -> None:
         os.kill(main, number)
 
 
-def supervise(main: int) -> tuple[int, list[str]]:
-    """Wait for the main process. Return its exit code and the command lines of what outlived it."""
+def shared_memory_of(pid: int) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{pid}/root/dev/shm")
+    except OSError:
+        return []
+
+
+def supervise(main: int) -> tuple[int, list[str], list[str]]:
+    """Wait for the main process. Return its exit code, and the commands and own shared memory that outlived it."""
     orphans: list[str] = []
+    shared_memory: list[str] = []
     while True:
         relay_signals(main)
         pid, status = os.waitpid(-1, os.WNOHANG)
@@ -147,11 +155,11 @@ def supervise(main: int) -> tuple[int, list[str]]:
             signal.sigwait(WAKE_UPS)
         elif pid == main and not os.WIFSTOPPED(status):
             code = os.waitstatus_to_exitcode(status)
-            return (code if code >= 0 else 128 - code), orphans or command_lines_besides(main)
+            return (code if code >= 0 else 128 - code), orphans or command_lines_besides(main), shared_memory
         elif pid == main:
             event, number = status >> 16, os.WSTOPSIG(status)
             if event == PTRACE_EVENT_EXIT:
-                orphans = command_lines_besides(main)
+                orphans, shared_memory = command_lines_besides(main), shared_memory_of(main)
             stays_stopped = event == PTRACE_EVENT_STOP and number != signal.SIGTRAP
             ptrace(PTRACE_LISTEN if stays_stopped else PTRACE_CONT, main, 0 if event else number)
 
