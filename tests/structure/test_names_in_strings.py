@@ -1,0 +1,81 @@
+"""A module, class or function that the source names in a string exists. After a move, most would fail silently."""
+
+import ast
+import functools
+import importlib.util
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import flytekitplugins.multigpu as plugin
+from flytekitplugins.multigpu import cli
+from flytekitplugins.multigpu.hangs.rank import pace
+from flytekitplugins.multigpu.health.checks import catalogue
+from flytekitplugins.multigpu.launchers import LAUNCHERS
+from flytekitplugins.multigpu.system import frames
+
+ROOT = Path(plugin.__file__).parent
+OUR_NAME = re.compile(r"flytekitplugins\.multigpu(?:[.:]\w+)*")
+IMPORT = re.compile(r"from (\S+) import (\w+)")
+
+
+def texts(file):
+    """Every string in a file, with `__name__` and `__package__` filled in. Other fields become a star."""
+    package = ".".join([plugin.__name__, *file.relative_to(ROOT).parts[:-1]])
+    known = {"__package__": package, "__name__": package if file.stem == "__init__" else f"{package}.{file.stem}"}
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+        elif isinstance(node, ast.JoinedStr):
+            parts = node.values
+            yield "".join(
+                p.value if isinstance(p, ast.Constant) else known.get(ast.unparse(p.value), "*") for p in parts
+            )
+
+
+@functools.cache
+def names_in_the_source():
+    strings = (IMPORT.sub(r"\1:\2", text) for file in ROOT.rglob("*.py") for text in texts(file))
+    return {name for text in strings for name in OUR_NAME.findall(text)}
+
+
+def exists(name):
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def test_every_dotted_name_of_ours_exists():
+    names = names_in_the_source()
+    assert {f"{plugin.__name__}.{end}" for end in ("rank.entry", "system.child:run", "drill.faults:bad_node")} <= names
+    assert sorted(name for name in names if not exists(name)) == []
+
+
+def test_the_public_names_and_the_commands_exist():
+    assert [name for name in plugin.__all__ if not hasattr(plugin, name)] == []
+    assert all(cli.main.get_command(None, name).name == name for name in cli.main.list_commands(None))
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
+def test_what_a_launcher_preloads_exists(launcher):
+    modules = (*launcher.preloaded_modules, *launcher.task_modules)
+    assert [name for name in modules if importlib.util.find_spec(name) is None] == []
+
+
+def test_every_built_in_check_has_its_module():
+    names = [f"{catalogue.__package__}.{check.name.replace('-', '_')}:check" for check in catalogue.BUILT_IN]
+    assert names and [name for name in names if not exists(name)] == []
+
+
+@pytest.mark.parametrize(("module", "function"), sorted(pace._OUR_WAITS))
+def test_the_functions_in_which_a_rank_waits_exist(module, function):
+    tree = ast.parse(Path(importlib.util.find_spec(module).origin).read_text())
+    assert function in {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+
+
+def test_our_own_frames_are_those_of_the_whole_package():
+    assert Path(frames._OWN_PACKAGE) == ROOT
