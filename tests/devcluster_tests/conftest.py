@@ -1,8 +1,7 @@
-import os
-
 import pytest
 
 from devcluster import Cluster
+from devcluster.cluster import can_isolate
 
 
 @pytest.fixture
@@ -27,12 +26,12 @@ def cluster(make_cluster):
 @pytest.fixture
 def isolated(cluster):
     if not cluster.isolated:
-        pytest.skip("needs root")
+        pytest.skip("pods cannot be isolated here")
     return cluster
 
 
 @pytest.fixture(params=[True, False], ids=["isolated", "shared"])
 def either(request, make_cluster):
-    if request.param and os.geteuid() != 0:
-        pytest.skip("needs root")
+    if request.param and not can_isolate():
+        pytest.skip("pods cannot be isolated here")
     return make_cluster(isolate=request.param)

@@ -60,7 +60,7 @@ def test_lightning_with_the_wrong_node_count_fails_once(jobs):
     job = jobs.start(train, ElasticTorch())
     error = job.error()
     assert ("does not match the world size" in error.message.splitlines()[0], error.recoverable) == (True, False)
-    assert "Restarting" not in job.logs()
+    assert len(job.rounds()) == 1
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import flytekit
 import pytest
 
 from flytekitplugins.multigpu import Guarded, Timeouts, slow_section
-from harness import serialize
+from registration import serialize
 
 ON = {"FLYTE_MULTIGPU_GUARD": "1"}
 
@@ -39,7 +39,7 @@ def test_an_idle_coroutine_is_named_and_not_restarted(jobs):
     job = jobs.start(stuck, Guarded(timeouts=Timeouts(idle=2)))
     error = job.error()
     assert error.code == "RankHung" and "# awaits for ever" in error.message.splitlines()[1]
-    assert "Restarting" not in job.logs()
+    assert len(job.rounds()) == 1
 
 
 def stuck_child():

@@ -10,10 +10,11 @@ import time
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
-from harness import serialize
+from registration import serialize
 from toolkit import Gang, count_run, own_rank
 
 HANG = 3
+FLYTES_TIMEOUT = 80  # Shorter than the test waits, so a hang that is missed ends as TimeoutExpired.
 
 
 class StuckData:
@@ -101,7 +102,7 @@ def test_a_busy_loop_ends_at_collective_and_is_not_restarted(jobs, config):
     assert error.code == "RankHung"
     assert summary.startswith("rank 0 on pod") and "is still busy" in summary and "`collective` limit is 9 s" in summary
     assert "# busy" in location and "slow_section" in remedy
-    assert "Restarting" not in job.logs()
+    assert len(job.rounds()) == 1
     warning = job.logs().partition("WARNING: Possible hang. Unless it ends")[2].partition("The task failed")[0]
     assert "rank 0 on pod" in warning and "# busy" in warning
 
@@ -109,7 +110,7 @@ def test_a_busy_loop_ends_at_collective_and_is_not_restarted(jobs, config):
 def test_a_hang_is_restarted_once_and_its_worst_case_is_printed(jobs):
     job = start(jobs, ElasticTorch, "skip", 1, nproc_per_node=2, max_restarts=3, timeouts=Timeouts(hang=2, idle=100))
     assert "the same failure came twice" in job.error().message
-    assert job.logs().count("Restarting") == 1
+    assert len(job.restarts()) == 1
     assert "Worst case over all restarts: 2100 s" in job.logs()
 
 
@@ -146,7 +147,7 @@ def test_each_kind_of_trouble_is_told_apart_on_torch(jobs):
     job = jobs.start(troubles, ElasticTorch(nproc_per_node=4, max_restarts=4, timeouts=Timeouts(hang=HANG, idle=4)))
     error = job.error()
     assert "ranks 0-3 on pod" in error.message and "did no work" in error.message and "# everyone" in error.message
-    mismatch, pipeline, subgroup, ddp = re.findall(r"Restarting .* after RankHung: (.*)", job.logs())
+    mismatch, pipeline, subgroup, ddp = [cause["summary"] for cause in job.restarts() if cause["code"] == "RankHung"]
     assert re.match(
         r"Mismatched collectives: rank 2 on pod \S+ in broadcast .*; ranks 0-1, 3 .* in all_reduce", mismatch
     )
@@ -205,8 +206,8 @@ def test_the_total_limit_says_where_the_code_was(jobs):
 @pytest.mark.exhaustive
 def test_the_limit_in_the_pod_fires_before_flytes_own(jobs):
     config = ElasticTorch(nproc_per_node=2, max_restarts=0, timeouts=Timeouts(hang=2))
-    task, code = jobs.define(hang, config, helpers=[StuckData, chatter], retries=1, timeout=900)
-    assert serialize(task).metadata.timeout.seconds == 900
-    job = jobs.launch(task, jobs.upload(code), {"how": "sleep", "culprit": 0})
+    task, code = jobs.define(hang, config, helpers=[StuckData, chatter], retries=1, timeout=FLYTES_TIMEOUT)
+    assert serialize(task).metadata.timeout.seconds == FLYTES_TIMEOUT
+    job = jobs.launch(task, jobs.upload(code), {"how": "sleep", "culprit": 0}, node_timeout=FLYTES_TIMEOUT)
     assert job.error().code == "RankHung"
     assert [attempt.error.code for attempt in job.outcome().attempts] == ["RankHung"] * 2

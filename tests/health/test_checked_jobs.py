@@ -18,7 +18,8 @@ from flytekit.tools.translator import get_serializable
 
 from devcluster import PodPlan
 from flytekitplugins.multigpu import ElasticTorch, Guarded, SafeHorovod, Timeouts
-from harness import needs_root, settings
+from harness import needs_root
+from registration import settings
 from toolkit import Gang, count_run, own_rank, shared, wait_for
 
 GIB = 2**30
@@ -157,8 +158,8 @@ def test_a_fatal_xid_during_the_run_brings_in_the_spare(jobs, gpus):
     job.wait_for_log("Xid 31")
     gpus.change(0, xids=[31, 79])
     assert json.loads(job.result()) == [0, 2]
-    (restart,) = re.findall(r"Restarting.*", job.logs())
-    assert "NodeCheckFailed" in restart and "Xid 79" in restart
+    (restart,) = job.restarts()
+    assert restart["code"] == "NodeCheckFailed" and "Xid 79" in restart["summary"]
     job.assert_nothing_left()
 
 
@@ -167,7 +168,7 @@ def test_a_check_that_fails_during_the_run_ends_a_job_without_a_spare(jobs, gpus
     job.wait_for_log("] training")
     gpus.change(1, ecc=1)
     assert "gpu-ecc: GPU 1 (GPU-1111aaaa) has new uncorrected ECC errors" in refusal(job, recoverable=True)
-    assert "Restarting" not in job.logs()
+    assert len(job.rounds()) == 1
 
 
 def test_memory_drains_before_the_next_round_and_a_device_error_is_traced_to_the_gpu(jobs, gpus):
@@ -274,7 +275,9 @@ def test_a_guarded_task_imports_no_torch_and_outlives_gpus_that_it_was_not_given
     env = {**gpus.environment, "NVIDIA_VISIBLE_DEVICES": "all"}
     job = jobs.start(nothing, Guarded(health_checks=[dataset_is_mounted]), env=env)
     assert job.result() == 1 and (jobs.shared / "checked").exists()
-    assert "WARNING: Health check gpu-remapping: GPU 0" in job.logs() and "1 fail" not in job.logs()
+    assert "WARNING: Health check gpu-remapping: GPU 0" in job.logs()
+    statuses = {check["name"]: check["status"] for pod in job.report()["pods"] for check in pod["checks"]}
+    assert statuses["gpu-remapping"] == "warn" and "fail" not in statuses.values()
     assert set(imports.read_text().split()) == {"flytekit"}
 
 

@@ -11,7 +11,8 @@ from flytekit.core.python_auto_container import PickledEntity, PickledEntityMeta
 from flytekit.tools.translator import get_serializable
 
 from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Worker
-from harness import needs_root, settings
+from harness import needs_root
+from registration import serialize, settings
 from toolkit import Gang, count_run
 
 
@@ -72,7 +73,13 @@ def test_map_task_runs_its_items_side_by_side(jobs, config):
 
 
 def test_a_cached_task_runs_once(jobs):
-    task, code = jobs.define(times_world_size, SafeHorovod(nproc_per_node=2), cache=True, cache_version="1")
+    """The backend does the caching. The plugin's part is to register what a plain task does."""
+    options = {"cache": True, "cache_version": "1", "cache_serialize": True}
+    task, code = jobs.define(times_world_size, SafeHorovod(nproc_per_node=2), **options)
+    ours, plain = serialize(task), serialize(jobs.define(times_world_size, None, **options)[0])
+    for template in (ours, plain):
+        template.metadata.ClearField("generates_deck")
+    assert ours.metadata.discoverable and (ours.metadata, ours.interface) == (plain.metadata, plain.interface)
     bundle = jobs.upload(code)
     first, second = (jobs.launch(task, bundle, {"x": 4}).outcome() for _ in range(2))
     assert first.outputs == second.outputs

@@ -50,6 +50,7 @@ def test_a_crash_restarts_on_the_same_hosts_with_no_old_process_left(jobs, confi
     assert job.result() == 4 * 2
     assert "Restarting (1 of 3) after RankCrashed: rank 3" in job.logs()
     assert "Restarting (2 of 3) after RankCrashed: rank 0" in job.logs()
+    assert [(cause["code"], cause["rank"]) for cause in job.restarts()] == [("RankCrashed", 3), ("RankCrashed", 0)]
     job.assert_nothing_left()
 
 
@@ -77,8 +78,7 @@ def test_a_killed_pod_and_then_an_evicted_one_are_replaced(jobs):
     evicted.evict()
     assert finish_after(job, jobs, 6) == "0 1"
     assert evicted.exit_codes == [137, 143]
-    assert "after NodeLost" in job.logs()
-    assert "after Preempted" in job.logs()
+    assert [cause["code"] for cause in job.restarts()] == ["NodeLost", "Preempted"]
     assert len(job.outcome().attempts) == 1
 
 
@@ -95,7 +95,7 @@ def test_a_spare_steps_in_for_a_silent_node_which_then_comes_back_harmlessly(job
     cut_off.reconnect()
     job.wait_for_log("worker-1 is back")
     assert finish_after(job, jobs, 4) == "0 2"
-    assert job.logs().count("Restarting") == 1
+    assert len(job.restarts()) == 1
     job.assert_nothing_left()
 
 

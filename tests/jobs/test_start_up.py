@@ -108,7 +108,7 @@ def test_pods_with_different_code_do_not_start(jobs):
     error = job.error()
     assert error.code == "BundleError"
     assert all(part in error.message.splitlines()[0] for part in ("different code", "worker-0", "worker-1"))
-    assert "Round 0" not in job.logs()
+    assert job.rounds() == []
 
 
 def test_a_replacement_that_finds_the_bundle_changed_does_not_run_it(jobs):
@@ -124,7 +124,7 @@ def test_a_replacement_that_finds_the_bundle_changed_does_not_run_it(jobs):
     error = job.error()
     assert (error.code, error.origin) == ("BundleError", "system")
     assert "MD5" in error.message
-    assert "Round 1:" not in job.logs()
+    assert len(job.rounds()) == 1
 
 
 def test_a_bad_archive_is_not_retried(jobs):

@@ -46,7 +46,7 @@ def test_a_raising_rank_ends_the_job_whatever_the_others_do(jobs, config):
     assert (error.code, error.recoverable, error.origin) == ("USER:RuntimeError", False, "user")
     assert_headline(error, "rank 3 on pod", "worker-1 raised ValueError: batch 7 is <b>empty</b>", "raise ValueError(")
     assert_headline(error, "What to do:")
-    assert "Restarting" not in job.logs()
+    assert len(job.rounds()) == 1
     job.assert_nothing_left()
 
 
@@ -148,7 +148,7 @@ def test_a_rank_that_returns_early_is_named(jobs, config):
     error = job.error()
     assert error.message.startswith("rank 1 on pod")
     assert_headline(error, "returned from the task while other ranks still needed it")
-    assert "Restarting" not in job.logs()
+    assert len(job.rounds()) == 1
 
 
 def test_what_ranks_leave_running_is_waited_for_unless_nothing_can_wake_it(jobs):

@@ -13,7 +13,7 @@ def stored():
 
     def read(job):
         prefix = job.run.execution.attempts[-1].output_prefix
-        report = json.loads(job.cluster.read(f"{prefix}/multigpu-report.json"))
+        report = job.report()
         jsonschema.validate(report, SCHEMA)
         assert "The report may have gaps" not in job.logs()
         return report, job.cluster.read(f"{prefix}/deck.html").decode()

@@ -13,7 +13,7 @@ from flytekit import Deck
 from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, Guarded, SafeHorovod, Timeouts, checkpoints
 from flytekitplugins.multigpu.cli import main
-from harness import serialize
+from registration import serialize
 from toolkit import Gang, count_run, shared
 
 # Ranks are looked at twenty times a second, in place of once.

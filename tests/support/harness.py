@@ -5,46 +5,32 @@ name from around it: give it values as inputs.
 """
 
 import ast
+import fnmatch
 import functools
-import importlib
 import inspect
+import json
 import os
 import shutil
-import sys
-import tarfile
 import textwrap
 import uuid
-from collections import OrderedDict
 from pathlib import Path
 
 import cloudpickle
 import pytest
 from flytekit import FlyteContextManager
-from flytekit.configuration import FastSerializationSettings, Image, ImageConfig, SerializationSettings
 from flytekit.core.type_engine import TypeEngine
 from flytekit.models.literals import LiteralMap
-from flytekit.tools.translator import get_serializable
 
 from devcluster import Cluster
+from devcluster.cluster import can_isolate
 from devcluster.waiting import wait_until
+from registration import import_task, pack, serialize
 
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
-_TEST_ONLY_IMPORTS = ("pytest", "harness", "devcluster", "hypothesis", "faulty_store")
-
-
-def settings(bundle_uri=None, destination="."):
-    image = Image(name="default", fqn="example/image", tag="1")
-    return SerializationSettings(
-        image_config=ImageConfig(default_image=image, images=[image]),
-        project="flytesnacks",
-        domain="development",
-        version="1",
-        fast_serialization_settings=bundle_uri and FastSerializationSettings(True, destination, bundle_uri),
-    )
-
-
-def serialize(entity, bundle_uri=None, destination="."):
-    return get_serializable(OrderedDict(), settings(bundle_uri, destination), entity).template.to_flyte_idl()
+needs_root = pytest.mark.skipif(not can_isolate(), reason="isolated pods need root, with the right to make namespaces")
+_TEST_ONLY_IMPORTS = ("pytest", "harness", "devcluster", "hypothesis", "faulty_store", "kit", "registration")
+# What an agent, a rank or the bundle cache makes in TMPDIR for its own use. The logs and the cache's entries may stay.
+_TEMPORARY = ("flyte-multigpu-????????", "flyte-multigpu-bundles-*/*.lock", "flyte-multigpu-bundles-*/*.partial")
+_LIBRARIES_SHARED_MEMORY = ("torch_*", "nccl-*", "flyte-multigpu*")
 
 
 @functools.cache
@@ -103,6 +89,20 @@ class Job:
         names = {uri.rpartition("/")[2] for uri in self.cluster.list(prefix)}
         return {name for name in names if name in ("outputs.pb", "futures.pb") or name.startswith("error")}
 
+    def report(self, attempt=-1):
+        """The report that an attempt has stored at its end."""
+        prefix = self.run.execution.attempts[attempt].output_prefix
+        return json.loads(self.cluster.read(f"{prefix}/multigpu-report.json"))
+
+    def rounds(self):
+        """Of all attempts."""
+        return [each for number in range(len(self.run.execution.attempts)) for each in self.report(number)["rounds"]]
+
+    def restarts(self):
+        """The cause of each restart in place, in all attempts."""
+        attempts = range(len(self.run.execution.attempts))
+        return [each["cause"] for number in attempts for each in self.report(number)["rounds"][:-1]]
+
     def pods(self):
         return [pod for attempt in self.run.execution.attempts for pod in attempt.all_pods]
 
@@ -110,12 +110,27 @@ class Job:
         """The agents did their own cleaning up, and did not leave it to the container runtime."""
         assert [pod.orphans for pod in self.pods() if pod.orphans and 137 not in pod.exit_codes] == []
         assert [pod.processes() for pod in self.pods() if pod.processes()] == []
+        assert self.left_behind() == []
+
+    def left_behind(self):
+        """What is left of the agents that have ended by themselves. A port or a held lock needs a process."""
+        left = []
+        for pod in self.pods():
+            is_agent = "flyte-multigpu" in (*pod.spec.command, *pod.spec.args)
+            if is_agent and pod.ended.is_set() and not pod.lost and set(pod.exit_codes) <= {0, 1, 143}:
+                files = [path for pattern in _TEMPORARY for path in pod.tmp.glob(pattern)]
+                memory = [n for each in _LIBRARIES_SHARED_MEMORY for n in fnmatch.filter(pod.shared_memory_left, each)]
+                left += [f"{pod.name} left {each}" for each in (*pod.orphans, *files, *memory)]
+        return left
 
 
 class Jobs:
     def __init__(self, directory):
         self._directory = directory
         self._cluster = None
+        self._jobs = []
+        self.left_behind = []
+        """By all jobs, as `close` found it."""
         self.cluster_options = {"system_retries": 0}
         """Change these before the first job. Without system retries, a test sees the first attempt's error."""
         self.shared = directory / "shared"
@@ -130,6 +145,8 @@ class Jobs:
 
     def close(self):
         cluster, self._cluster = self._cluster, None
+        jobs, self._jobs = self._jobs, []
+        self.left_behind += [each for job in jobs for each in job.left_behind()]
         if cluster:
             cluster.close()
 
@@ -137,8 +154,7 @@ class Jobs:
         self, function, config, *, helpers=(), preamble="", files=None, decorator="task", returns=None, **task_options
     ):
         """The task, and the directory of its code. `helpers` are further functions and classes for its module."""
-        name = f"job_{uuid.uuid4().hex[:8]}"
-        code = self._directory / name
+        code = self._directory / f"job_{uuid.uuid4().hex[:8]}"
         code.mkdir()
         shutil.copy(Path(__file__).with_name("toolkit.py"), code)
         for path, text in (files or {}).items():
@@ -150,28 +166,30 @@ class Jobs:
             sources[-1] = sources[-1].replace("):\n", f") -> {returns}:\n", 1)
         sources.insert(-1, preamble)
         sources[-1] = f"@flytekit.{decorator}(**pickle.loads({options!r}))\n{sources[-1]}"
-        (code / f"{name}.py").write_text("\n".join(["import pickle, flytekit", _imports_of(function), *sources]))
-        sys.path.insert(0, str(code))
-        try:
-            return getattr(importlib.import_module(name), function.__name__), code
-        finally:
-            sys.path.remove(str(code))
+        source = "\n".join(["import pickle, flytekit", _imports_of(function), *sources])
+        return import_task(code, source, function.__name__), code
 
     def upload(self, code):
-        archive = code.with_name(f"fast{uuid.uuid4().hex}.tar.gz")
-        with tarfile.open(archive, "w:gz") as tar:
-            for path in sorted(code.iterdir()):
-                tar.add(path, path.name)
-        return self.cluster.upload(archive)
+        return self.cluster.upload(pack(code))
 
-    def launch(self, task, bundle_uri, inputs=None, *, env=None, plans=None, destination="."):
+    def launch(
+        self, task, bundle_uri, inputs=None, *, env=None, plans=None, destination=".", template=None, node_timeout=None
+    ):
+        """`template` is what was registered, if that is not the task as it is serialized now."""
         context = FlyteContextManager.current_context()
         literals = TypeEngine.dict_to_literal_map(context, inputs or {}, task.python_interface.inputs).to_flyte_idl()
         # Set this variable to run every test on spawned ranks.
         start_method = {"FLYTE_MULTIGPU_START_METHOD": os.environ.get("FLYTE_MULTIGPU_START_METHOD", "")}
         env = {"TEST_SHARED": str(self.shared), **start_method, **(env or {})}
-        run = self.cluster.start(serialize(task, bundle_uri, destination), literals, env=env, plans=plans)
-        return Job(self.cluster, task, run, bundle_uri)
+        run = self.cluster.start(
+            template or serialize(task, bundle_uri, destination),
+            literals,
+            env=env,
+            plans=plans,
+            node_timeout=node_timeout,
+        )
+        self._jobs.append(job := Job(self.cluster, task, run, bundle_uri))
+        return job
 
     def start(self, function, config, inputs=None, *, env=None, plans=None, destination=".", **definition):
         task, code = self.define(function, config, **definition)

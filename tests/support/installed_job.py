@@ -6,14 +6,10 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "dev-cluster"))
 
-import tarfile
 import textwrap
-from collections import OrderedDict
-
-from flytekit.configuration import FastSerializationSettings, ImageConfig, SerializationSettings
-from flytekit.tools.translator import get_serializable
 
 from devcluster import Cluster
+from registration import import_task, pack, serialize
 
 SOURCE = """
     from flytekit import task
@@ -30,16 +26,10 @@ SOURCE = """
 
 
 def main(directory, pods):
-    (directory / "main_job.py").write_text(textwrap.dedent(SOURCE).format(pods=pods))
-    with tarfile.open(directory / "fast1.tar.gz", "w:gz") as bundle:
-        bundle.add(directory / "main_job.py", "main_job.py")
-    sys.path.insert(0, str(directory))
-    from main_job import train
-
+    (code := directory / "code").mkdir()
+    train = import_task(code, textwrap.dedent(SOURCE).format(pods=pods), "train")
     with Cluster(directory / "cluster", system_retries=0) as cluster:
-        fast = FastSerializationSettings(True, ".", cluster.upload(directory / "fast1.tar.gz"))
-        settings = SerializationSettings(ImageConfig.auto(img_name="image:1"), fast_serialization_settings=fast)
-        run = cluster.start(get_serializable(OrderedDict(), settings, train).template.to_flyte_idl())
+        run = cluster.start(serialize(train, cluster.upload(pack(code))))
         outcome = run.wait(240)
         if not outcome.succeeded:
             sys.exit(f"{outcome.error.message}\n{run.logs()}")

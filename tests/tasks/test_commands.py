@@ -15,7 +15,7 @@ from flytekitplugins import kfmpi, kfpytorch
 from flytekitplugins.multigpu import ElasticTorch, HorovodJob, Launcher, SafeHorovod, Timeouts, Worker
 from flytekitplugins.multigpu.cli.pod import command as pod_command
 from flytekitplugins.multigpu.settings.job import JobRequest
-from harness import serialize, settings
+from registration import serialize, settings
 
 BUNDLE = "s3://bucket/fast0.tar.gz"
 STAGES = ("flyte-multigpu", "pyflyte-fast-execute", "horovodrun", "pyflyte-execute", "pyflyte-map-execute")

@@ -23,7 +23,7 @@ from flytekitplugins.multigpu import (
     Worker,
 )
 from flytekitplugins.multigpu.explain.pods import custom_of, pods_of
-from harness import serialize
+from registration import serialize
 
 REAL = Path(__file__).parents[3] / "dev-cluster" / "real"
 DRY_RUN = ("create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=name")
