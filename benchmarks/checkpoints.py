@@ -7,17 +7,18 @@ import hashlib
 import json
 import os
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import click
 import flytekit
+import kit  # noqa: F401
 from flytekit.core.checkpointer import SyncCheckpoint
 
 from flytekitplugins.multigpu import ElasticTorch, checkpoints
 from flytekitplugins.multigpu.storage import blobs
+from harness import Jobs
 
 TARGET = 0.1
 
@@ -57,11 +58,6 @@ def timed_saves(megabytes: int, runs: int) -> str:
 @click.option("--megabytes", type=click.IntRange(min=1), default=500)
 @click.option("--runs", type=click.IntRange(min=1), default=5)
 def main(megabytes: int, runs: int) -> None:
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    repository = Path(__file__).parent.parent
-    sys.path[:0] = [str(repository / "dev-cluster"), str(repository / "tests" / "support")]
-    from harness import Jobs
-
     with tempfile.TemporaryDirectory() as directory:
         jobs = Jobs(Path(directory))
         jobs.cluster_options.update(storage="s3", isolate=False)
@@ -78,6 +74,8 @@ def main(megabytes: int, runs: int) -> None:
     for case, call in [("stock", "Flyte's `checkpoint.save`"), ("ours", "`checkpoints.save`")]:
         median, spread = statistics.median(times[case]), f"{min(times[case]):.2f} to {max(times[case]):.2f} s"
         click.echo(f"| {call} | {median:.2f} s | {spread} | {median / statistics.median(times['stock']):.3f}x |")
+    if statistics.median(times["ours"]) > TARGET * statistics.median(times["stock"]):
+        raise click.ClickException("The target was missed.")
 
 
 if __name__ == "__main__":

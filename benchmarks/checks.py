@@ -11,8 +11,12 @@ import time
 from pathlib import Path
 
 import click
+import kit  # noqa: F401
 
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod
+from harness import Jobs
+
+TARGET = 1.10
 
 
 def first_all_reduce() -> float:
@@ -35,13 +39,11 @@ def start_time(jobs, task, bundle) -> float:
 @click.option("--launchers", default="torch,horovod")
 @click.option("--runs", type=click.IntRange(min=1), default=5)
 def main(pods: str, launchers: str, runs: int) -> None:
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    root = Path(__file__).resolve().parents[1]
-    sys.path[:0] = [str(root / "dev-cluster"), str(root / "tests" / "support")]
-    from harness import Jobs
-
-    click.echo(f"Launch to the first all-reduce, {os.cpu_count()} cores, medians of {runs}. Target: at most 1.10x.\n")
+    click.echo(
+        f"Launch to the first all-reduce, {os.cpu_count()} cores, medians of {runs}. Target: at most {TARGET}x.\n"
+    )
     click.echo("| Task | Pods | No checks | Default checks | Ratio, run by run |\n|---|---|---|---|---|")
+    has_missed = False
     with tempfile.TemporaryDirectory() as directory:
         jobs = Jobs(Path(directory))
         try:
@@ -52,10 +54,12 @@ def main(pods: str, launchers: str, runs: int) -> None:
                     times = [[start_time(jobs, *case) for case in cases] for _ in range(runs)]
                     bare, checked = map(statistics.median, zip(*times, strict=True))
                     ratios = sorted(with_checks / without for without, with_checks in times)
+                    has_missed |= statistics.median(ratios) > TARGET
                     spread = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
                     click.echo(f"| {config.__name__} | {count} | {bare:.2f} s | {checked:.2f} s | {spread} |")
         finally:
             jobs.close()
+    sys.exit(has_missed)
 
 
 if __name__ == "__main__":

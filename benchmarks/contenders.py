@@ -1,7 +1,6 @@
 """How each contender starts the workload, and a run of one. Flyte's contenders run their container's real command."""
 
 import contextlib
-import importlib
 import json
 import os
 import shutil
@@ -11,19 +10,21 @@ import sys
 import sysconfig
 import tempfile
 import time
-import uuid
-from collections import OrderedDict
 from pathlib import Path
 
+import kit  # noqa: F401
 import psutil
-from flytekit.configuration import FastSerializationSettings, ImageConfig, SerializationSettings
-from flytekit.tools.translator import get_serializable
+
+from devcluster.storage import BlobStore, S3Server
+from devcluster.waiting import TIME_SCALE
+from registration import import_task, pack, serialize
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 # Without this, torchrun and the launchers built on it never recover from a crash on Gloo.
 PEERS_NEED = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 RESTARTS = 100
+_S3 = []
 
 
 def free_port():
@@ -36,26 +37,40 @@ def container_command(directory, imports, config, *, fast=True, code=None):
     code = code or directory / "code"
     code.mkdir(exist_ok=True)
     shutil.copy(WORKLOAD, code)
-    module = f"task_{uuid.uuid4().hex}"
     body = f"@task(task_config={config})\ndef run() -> int:\n    import workload\n    workload.work()\n    return 1\n"
-    (code / f"{module}.py").write_text(f"from flytekit import task\n{imports}\n{body}")
-    bundle = shutil.make_archive(str(directory / "fast0"), "gztar", code) if fast else None
-    settings = SerializationSettings(
-        ImageConfig.auto(img_name="example/image:1"),
-        fast_serialization_settings=FastSerializationSettings(fast, ".", bundle),
-    )
-    sys.path.insert(0, str(code))
-    template = get_serializable(OrderedDict(), settings, importlib.import_module(module).run).template
-    sys.path.pop(0)
-    (directory / "inputs.pb").touch()
+    task = import_task(code, f"from flytekit import task\n{imports}\n{body}", "run")
+    store, prefix = storage_of(directory)
+    bundle = f"{prefix}/fast0.tar.gz" if fast else None
+    if bundle:
+        store.write(bundle, pack(code).read_bytes())
+    store.write(f"{prefix}/inputs.pb", b"")
     places = {
-        "{{.input}}": f"{directory}/inputs.pb",
-        "{{.outputPrefix}}": f"{directory}/out",
-        "{{.rawOutputDataPrefix}}": f"{directory}/raw",
-        "{{.checkpointOutputPrefix}}": f"{directory}/raw/checkpoints",
+        "{{.input}}": f"{prefix}/inputs.pb",
+        "{{.outputPrefix}}": f"{prefix}/out",
+        "{{.rawOutputDataPrefix}}": f"{prefix}/raw",
+        "{{.checkpointOutputPrefix}}": f"{prefix}/raw/checkpoints",
         "{{.prevCheckpointPrefix}}": '""',
     }
-    return [places.get(word, word) for word in template.container.args]
+    return [places.get(word, word) for word in serialize(task, bundle).container.args]
+
+
+def storage_of(directory):
+    """A run's store, and a prefix in it that is the run's own, since the first verdict under a prefix stands."""
+    if not _S3:
+        return BlobStore(directory), str(directory)
+    store = BlobStore(_S3[-1])
+    return store, f"{store.base}/{directory.name}"
+
+
+@contextlib.contextmanager
+def on_s3():
+    """Runs in this block keep their code, inputs and results in an S3 emulator on loopback."""
+    with tempfile.TemporaryDirectory() as name, contextlib.closing(S3Server(Path(name))) as server:
+        _S3.append(server.endpoint)
+        try:
+            yield
+        finally:
+            _S3.pop()
 
 
 def ours(name, options=""):
@@ -132,6 +147,7 @@ class Run:
         environment = {
             **os.environ,
             **master,
+            **(_S3[-1].environment() if _S3 else {}),
             **PEERS_NEED,
             **variables,
             "PATH": PATH,
@@ -176,7 +192,7 @@ class Run:
         lines = (self.directory / "events").read_text().split("\n")[:-1]
         return [event for event in map(json.loads, lines) if event["event"] == kind]
 
-    def wait_for(self, kind, count, limit=60):
+    def wait_for(self, kind, count, limit=60 * TIME_SCALE):
         """The last of `count` such events."""
         deadline = time.monotonic() + limit
         while True:
@@ -190,6 +206,8 @@ class Run:
             time.sleep(0.1)
 
     def wait_for_exit(self):
-        if any(statuses := [pod.wait() for pod in self.pods]) or (self.directory / "out" / "error.pb").exists():
+        statuses, exited = [pod.wait() for pod in self.pods], time.monotonic()
+        store, prefix = storage_of(self.directory)
+        if any(statuses) or store.read_if_there(f"{prefix}/out/error.pb") is not None:
             raise RuntimeError(f"{self.name} failed ({statuses}):\n{(self.directory / 'log').read_text()[-3000:]}")
-        return time.monotonic()
+        return exited

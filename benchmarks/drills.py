@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import kit  # noqa: F401
 import torch
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -13,7 +14,6 @@ FAULTS = ("crash", "hang", "node-loss", "preempt", "bad-node")
 
 
 def main() -> int:
-    sys.path.insert(0, str(EXAMPLES))
     from spirals import make_points
 
     failures = 0

@@ -25,8 +25,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
+import kit  # noqa: F401
 
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts, slow_section
+from harness import Jobs
 
 HANGS = ("sleep", "lock", "skip", "loader", "sigstop", "gil", "logger", "logger in a loop", "no answer")
 HEALTHY = ("first step", "compute", "write", "children", "section", "in turn", "calls", "pool", "asyncio")
@@ -137,8 +139,6 @@ def slow_service():
 
 @contextlib.contextmanager
 def harness():
-    from harness import Jobs
-
     with tempfile.TemporaryDirectory() as directory, contextlib.closing(Jobs(Path(directory))) as jobs:
         yield jobs
 
@@ -177,9 +177,7 @@ def run_seed(seed: int, limit: float) -> dict:
 
 @click.group(help=__doc__)
 def main() -> None:
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    root = Path(__file__).resolve().parents[1]
-    sys.path[:0] = [str(root / "dev-cluster"), str(root / "tests" / "support")]
+    pass
 
 
 @main.command()

@@ -1,6 +1,9 @@
 """This package and its peers, in turns, in one run. NVRx and DLRover take part if their launchers are on PATH.
 
-python benchmarks/peers.py [--runs 5] [--json FILE] [start] [memory] [restart] [steps] [goodput] [agent]
+python benchmarks/peers.py [--runs 5] [--json FILE] [--store s3] [start] [memory] [restart] [steps] [goodput] [agent]
+python benchmarks/peers.py --against OTHER_CHECKOUT
+
+Exits with 1 if a target is missed.
 """
 
 import contextlib
@@ -16,11 +19,12 @@ from pathlib import Path
 
 import click
 import psutil
-from contenders import OPTIONAL_PEERS, Run
+from contenders import OPTIONAL_PEERS, Run, on_s3
 
 CRASH_INTERVAL = 30
 SLICE, SLICES = 0.5, 15
-FIGURES = {}
+FIGURES, MISSED = {}, []
+NO_SLOWER = 1.1  # What is left is the noise of a few runs.
 
 
 def report(measure, unit, samples, targets):
@@ -33,6 +37,8 @@ def report(measure, unit, samples, targets):
             peer, highest = targets[name]
             ratio = medians[name] / medians[peer]
             verdict = f"{ratio:.3f} x {peer}; target {highest}: {'met' if ratio <= highest else 'MISSED'}"
+            if ratio > highest:
+                MISSED.append(f"{measure}: {name}")
         spread = f"{min(values):.4g} to {max(values):.4g}"
         click.echo(f"| {measure} | {name} | {medians[name]:.4g} {unit} | {spread} | {verdict} |")
 
@@ -132,6 +138,8 @@ def steps(runs):
         report(f"Step time, against {bare}", "ms", dict(zip([ours, bare], zip(*pairs, strict=True), strict=True)), {})
         ratios = [watched / unwatched for watched, unwatched in pairs]
         report(f"Step time over that of {bare}, pair by pair; target 1.01", "x", {ours: ratios}, {})
+        if statistics.median(ratios) > 1.01:
+            MISSED.append(f"Step time: {ours}")
 
 
 def goodput(runs):
@@ -174,6 +182,21 @@ def agent(minutes):
     report(f"Agent's memory in each of {minutes} minutes", "MB", {n: s[1] for n, s in samples.items()}, {})
 
 
+def against(runs, checkout):
+    """Start and restart, both from one job, with this checkout's plugin and with another's."""
+    for name in ("ElasticTorch", "SafeHorovod"):
+        variables = {name: {}, (other := f"{name} in {checkout.name}"): {"PYTHONPATH": str(checkout / "plugins")}}
+
+        def measure(contender, name=name, variables=variables):
+            with Run(name, "crash", **variables[contender]) as run:
+                started = run.wait_for("reduced", 4)["time"] - run.began
+                return started, run.wait_for("reduced", 8)["time"] - run.wait_for("killed", 1)["time"]
+
+        samples = in_turns(runs, variables, measure)
+        for index, title in enumerate(("Start", "Restart")):
+            report(f"{title} of {name}, 4 ranks", "s", part(samples, index), {name: (other, NO_SLOWER)})
+
+
 MEASURES = {measure.__name__: measure for measure in (start, memory, restart, steps, goodput, agent)}
 
 
@@ -181,17 +204,31 @@ MEASURES = {measure.__name__: measure for measure in (start, memory, restart, st
 @click.option("--runs", type=click.IntRange(min=1), default=5, help="Runs of each contender; for goodput, crashes.")
 @click.option("--minutes", type=click.IntRange(min=1), default=30, help="How long the agent is watched.")
 @click.option("--json", "json_file", type=click.Path(path_type=Path), help="Add every sample to this file.")
+@click.option("--store", type=click.Choice(["local", "s3"]), default="local", help="s3 is an emulator on loopback.")
+@click.option(
+    "--against",
+    "checkout",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Compare start and restart with the plugin in this other checkout, in place of the peers.",
+)
 @click.argument("measures", nargs=-1, type=click.Choice(list(MEASURES)))
-def main(runs, minutes, json_file, measures):
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+def main(runs, minutes, json_file, store, checkout, measures):
+    if checkout and not (checkout / "plugins/flytekitplugins/multigpu").is_dir():
+        raise click.BadParameter(f"{checkout} holds no plugins/flytekitplugins/multigpu.", param_hint="--against")
+    if store == "s3":
+        click.get_current_context().with_resource(on_s3())
     click.echo(f"{os.cpu_count()} cores\n\n| Measure | Contender | Median | Range | Ratio |\n|---|---|---|---|---|")
-    for name in measures or MEASURES:
+    if checkout:
+        against(runs, checkout)
+    for name in measures or ([] if checkout else MEASURES):
         MEASURES[name](minutes if name == "agent" else runs)
         if json_file:
             earlier = {}
             with contextlib.suppress(FileNotFoundError):
                 earlier = json.loads(json_file.read_text())
             json_file.write_text(json.dumps({**earlier, **FIGURES}))
+    if MISSED:
+        raise click.ClickException(f"Targets were missed. {'; '.join(MISSED)}")
 
 
 if __name__ == "__main__":

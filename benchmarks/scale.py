@@ -3,19 +3,15 @@
 python benchmarks/scale.py [--json FILE] [16 64 128]
 """
 
-# ruff: noqa: E402
 import json
-import os
 import re
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-HERE = Path(__file__).parent.resolve()
-sys.path.insert(0, str(HERE.parent / "dev-cluster"))
-
 import click
+import kit  # noqa: F401
 from flyteidl.core.tasks_pb2 import TaskTemplate
 
 from devcluster import Cluster, PodPlan
@@ -24,6 +20,7 @@ from flytekitplugins.multigpu import Timeouts
 from flytekitplugins.multigpu.settings.job import JobRequest
 from flytekitplugins.multigpu.tasks.kubeflow import pytorch_job
 
+HERE = Path(__file__).parent.resolve()
 HANG = 8
 
 
@@ -80,20 +77,22 @@ def names_the_unreachable_pod(cluster, shared, pods, startup):
 @click.option("--json", "json_file", type=click.Path(path_type=Path), help="Add the timings to this file.")
 @click.argument("sizes", nargs=-1, type=click.IntRange(min=8))
 def main(json_file, sizes):
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     click.echo(
         "| Pods | Forming | Re-forming | Hang verdict, past the limit | Unreachable pod |\n|---|---|---|---|---|"
     )
+    all_named = True
     for pods in sizes or (16, 64, 128):
         with tempfile.TemporaryDirectory() as name, Cluster(Path(name), isolate=True, system_retries=0) as cluster:
             taken = timings(cluster, Path(name), pods)
             named = names_the_unreachable_pod(cluster, Path(name), pods, startup=taken["forming"] + 12)
+        all_named &= named
         cells = [f"{seconds:.2f} s ({1000 * seconds / pods:.0f} ms a pod)" for seconds in taken.values()]
         click.echo(f"| {pods} | {' | '.join(cells)} | {'named' if named else 'NOT NAMED'} |")
         if json_file:
             figures = json.loads(json_file.read_text()) if json_file.exists() else {}
             figures.setdefault("Scale", {})[str(pods)] = taken
             json_file.write_text(json.dumps(figures))
+    sys.exit(not all_named)
 
 
 if __name__ == "__main__":

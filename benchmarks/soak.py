@@ -3,7 +3,6 @@
 python benchmarks/soak.py [--first-seed 0] [--jobs 10] [--faults 10]
 """
 
-# ruff: noqa: E402
 import collections
 import contextlib
 import ctypes
@@ -18,9 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parents[1] / name) for name in ("tests/support", "dev-cluster")]
-
 import click
+import kit  # noqa: F401
 import psutil
 from flytekit.exceptions.user import FlyteRecoverableException
 
@@ -139,7 +137,6 @@ def soak(jobs, seed, faults, injected):
 @click.option("--jobs", "count", type=click.IntRange(min=1), default=10)
 @click.option("--faults", type=click.IntRange(min=1), default=10, help="In each job.")
 def main(first_seed, count, faults):
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     injected, wrong = collections.Counter(), 0
     for seed in range(first_seed, first_seed + count):
         with tempfile.TemporaryDirectory() as directory:

@@ -15,10 +15,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import click
+import kit  # noqa: F401
 
 from flytekitplugins.multigpu.storage import blobs
-
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("dev-cluster", "tests")]
 
 MIB = 2**20
 MOST_MEMORY = 768
@@ -66,7 +65,6 @@ def there_and_back(mover, sources, prefix):
 def main(mebibytes, counts):
     from storage.emulators import minio
 
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     has_missed = False
     print("| Files | Direction | s3fs's defaults | This plugin | Throughput |\n|---|---|---|---|---|")
     for count in counts:
