@@ -41,7 +41,7 @@ def main(channel):
 
 if __name__ == "__main__":
     from flytekitplugins.multigpu import cli
-    from flytekitplugins.multigpu.agent import preparation, ranks
+    from flytekitplugins.multigpu.protocol.workload import workload
 
-    ranks._RANK_ENTRY, preparation._RANK_MODULES = "light_pod", ("light_pod",)
+    type(workload()).rank_entry = "light_pod"
     cli.main()

@@ -13,6 +13,7 @@ import os
 import random
 import signal
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,8 @@ from pathlib import Path
 import click
 import psutil
 from contenders import OPTIONAL_PEERS, Run, on_s3
+
+from registration import variables_for_plugin
 
 CRASH_INTERVAL = 30
 SLICE, SLICES = 0.5, 15
@@ -185,14 +188,17 @@ def agent(minutes):
 def against(runs, checkout):
     """Start and restart, both from one job, with this checkout's plugin and with another's."""
     for name in ("ElasticTorch", "SafeHorovod"):
-        variables = {name: {}, (other := f"{name} in {checkout.name}"): {"PYTHONPATH": str(checkout / "plugins")}}
+        roots = {name: Path(__file__).resolve().parents[1], (other := f"{name} of the other"): checkout}
 
-        def measure(contender, name=name, variables=variables):
-            with Run(name, "crash", **variables[contender]) as run:
+        def measure(contender, name=name, roots=roots):
+            with (
+                tempfile.TemporaryDirectory() as scratch,
+                Run(name, "crash", **variables_for_plugin(roots[contender] / "plugins", Path(scratch))) as run,
+            ):
                 started = run.wait_for("reduced", 4)["time"] - run.began
                 return started, run.wait_for("reduced", 8)["time"] - run.wait_for("killed", 1)["time"]
 
-        samples = in_turns(runs, variables, measure)
+        samples = in_turns(runs, roots, measure)
         for index, title in enumerate(("Start", "Restart")):
             report(f"{title} of {name}, 4 ranks", "s", part(samples, index), {name: (other, NO_SLOWER)})
 

@@ -11,7 +11,6 @@ import pytest
 
 import flytekitplugins.multigpu as plugin
 from flytekitplugins.multigpu import cli
-from flytekitplugins.multigpu.hangs.rank import pace
 from flytekitplugins.multigpu.health.checks import catalogue
 from flytekitplugins.multigpu.launchers import LAUNCHERS
 from flytekitplugins.multigpu.system import frames
@@ -51,7 +50,9 @@ def exists(name):
 
 def test_every_dotted_name_of_ours_exists():
     names = names_in_the_source()
-    assert {f"{plugin.__name__}.{end}" for end in ("rank.entry", "system.child:run", "drill.faults:bad_node")} <= names
+    assert {
+        f"{plugin.__name__}.{end}" for end in ("adapters.flyte1.rank", "system.child:run", "drill.faults:bad_node")
+    } <= names
     assert sorted(name for name in names if not exists(name)) == []
 
 
@@ -69,12 +70,6 @@ def test_what_a_launcher_preloads_exists(launcher):
 def test_every_built_in_check_has_its_module():
     names = [f"{catalogue.__package__}.{check.name.replace('-', '_')}:check" for check in catalogue.BUILT_IN]
     assert names and [name for name in names if not exists(name)] == []
-
-
-@pytest.mark.parametrize(("module", "function"), sorted(pace._OUR_WAITS))
-def test_the_functions_in_which_a_rank_waits_exist(module, function):
-    tree = ast.parse(Path(importlib.util.find_spec(module).origin).read_text())
-    assert function in {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
 
 
 def test_our_own_frames_are_those_of_the_whole_package():

@@ -43,3 +43,14 @@ def pack(code):
         for path in sorted(code.iterdir()):
             tar.add(path, path.name)
     return archive
+
+
+def variables_for_plugin(plugins, scratch):
+    """Make every Python process load the plugin from the folder `plugins`, whichever one is installed.
+
+    PYTHONPATH alone would not: other plugins fix the namespace's path while Python starts.
+    """
+    place = str(plugins / "flytekitplugins")
+    source = f"import flytekitplugins as namespace\nnamespace.__path__ = [{place!r}, *namespace.__path__]\n"
+    (scratch / "sitecustomize.py").write_text(source)
+    return {"PYTHONPATH": str(scratch)}
