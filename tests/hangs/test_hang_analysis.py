@@ -14,7 +14,7 @@ from flytekitplugins.multigpu.hangs.core.analysis import assess
 from flytekitplugins.multigpu.hangs.core.reports import RankState, Section, StackGroup, StallHeartbeat, Wait, pack_ranks
 from flytekitplugins.multigpu.hangs.core.watch import HangWatch
 from flytekitplugins.multigpu.protocol import wire
-from flytekitplugins.multigpu.protocol.actions import Event, Log, Send
+from flytekitplugins.multigpu.protocol.actions import Log, ReportAction, Send
 from flytekitplugins.multigpu.protocol.messages import PodAssignment
 from flytekitplugins.multigpu.settings.platform import resolve
 from flytekitplugins.multigpu.settings.timeouts import Limits
@@ -186,7 +186,7 @@ class Watched:
             testimony = reports.RankStatesReply(0, send.message.number, self.states(assignment, still), stacks)
             if assignment.index not in skip:
                 actions += self.watch.handle(now, assignment.index, wire.decode(wire.encode(testimony)))
-        return [action for action in actions if not isinstance(action, Event)]
+        return [action for action in actions if not isinstance(action, ReportAction)]
 
 
 def test_a_warning_comes_once_and_then_the_verdict():
