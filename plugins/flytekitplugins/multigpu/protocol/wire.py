@@ -9,7 +9,7 @@ import json
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -57,6 +57,15 @@ def decode_as(kind: type[T], line: bytes) -> T:
     if not isinstance(message, kind):
         raise BadMessage(f"expected {kind.__name__}, got {type(message).__name__}")
     return message
+
+
+def convert(kind: type[T], value: object) -> T:
+    """From parsed JSON to a dataclass, which need not be a message. Raises BadMessage."""
+    try:
+        converted: T = _converter(cast(Any, kind))(value)
+    except (ValueError, TypeError, RecursionError, OverflowError) as error:
+        raise BadMessage(f"not a {kind.__name__} ({error})") from error
+    return converted
 
 
 def _checked(kind: type[T], value: object) -> T:

@@ -182,7 +182,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Report(wire.Message):
+class Report:
     """What happened in one attempt of a Flyte task."""
 
     version: int
@@ -233,13 +233,14 @@ def dump(value: object) -> str:
 def load(data: bytes) -> Report:
     """Raises BadReport."""
     try:
-        version = json.loads(data)["version"]
+        document = json.loads(data)
+        version = document["version"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise BadReport("it is not a report's JSON") from None
     if version != VERSION:
         raise BadReport(f"it has version {version!r}, and this release reads {VERSION}. Upgrade the package")
     try:
-        report = wire.decode_as(Report, b'{"kind":"Report","body":%s}' % data)
+        report = wire.convert(Report, document)
     except wire.BadMessage:
         raise BadReport("it does not follow the report's schema") from None
     if not all(0 <= position < len(report.pods) for round in report.rounds for position in round.pods):
