@@ -13,7 +13,6 @@ import click
 
 from ..drill.faults import FaultName
 from ..settings.timeouts import to_seconds
-from .explain import import_failure
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
@@ -47,8 +46,6 @@ def command(
         loaded = load_task(file, task)
     except CannotExplain as error:
         raise click.ClickException(str(error)) from error
-    except (Exception, SystemExit) as error:
-        raise click.ClickException(import_failure(file, error)) from error
     began = time.monotonic()
 
     def say(text: str) -> None:

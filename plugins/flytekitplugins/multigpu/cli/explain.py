@@ -6,13 +6,10 @@ import contextlib
 import json
 import os
 import sys
-import traceback
 from pathlib import Path
 from typing import Any
 
 import click
-
-from ..system.wording import describe_error
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -36,26 +33,11 @@ def command(file: Path, task: str, pod_template: Path | None, strict: bool, as_j
     base = _pod_spec_in(pod_template) if pod_template else None
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            try:
-                loaded = load_task(file, task)
-            except CannotExplain:
-                raise
-            except (Exception, SystemExit) as error:
-                raise CannotExplain(import_failure(file, error)) from error
-            explanation = explain(loaded, os.environ, base)
+            explanation = explain(load_task(file, task), os.environ, base)
     except CannotExplain as error:
         raise click.ClickException(str(error)) from error
     click.echo(json.dumps(explanation.document(), indent=2) if as_json else explanation.text())
     sys.exit(int(strict and bool(explanation.warnings)))
-
-
-def import_failure(file: Path, error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [f", at line {frame.lineno}" for frame in frames if Path(frame.filename) == file.resolve()]
-    text = f"{file} cannot be imported{''.join(lines[-1:])}: {describe_error(error)}"
-    if isinstance(error, ModuleNotFoundError):
-        text += ". Registration needs it too: install it, or import it inside the task"
-    return f"{text.rstrip('.')}."
 
 
 def _pod_spec_in(file: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from flytekit import ImageSpec
 from flytekit.configuration import FastSerializationSettings, Image, ImageConfig, SerializationSettings
 from flytekit.tools.translator import get_serializable
 
+from ..system.wording import describe_error
 from ..tasks.supervised import SupervisedTask
 
 
@@ -20,14 +22,17 @@ class CannotExplain(Exception):
 
 
 def load_task(file: Path, name: str) -> SupervisedTask:
-    """Imports `file` as `pyflyte run` does. Raises CannotExplain, or whatever the file raises."""
-    file = file.resolve()
+    """Imports `file` as `pyflyte run` does. Raises CannotExplain."""
+    given, file = file, file.resolve()
     if file.suffix != ".py":
         raise CannotExplain(f"{file} is not a Python file.")
     root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
     module_name = ".".join(file.with_suffix("").relative_to(root).parts).removesuffix(".__init__")
     sys.path.insert(0, str(root))
-    module = importlib.import_module(module_name)
+    try:
+        module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        raise CannotExplain(_import_failure(given, error)) from error
     if Path(getattr(module, "__file__", None) or "").resolve() != file:
         raise CannotExplain(f"The name {module_name!r} belongs to another module. Rename {file.name}.")
     entity = getattr(module, name, None)
@@ -37,6 +42,15 @@ def load_task(file: Path, name: str) -> SupervisedTask:
     tasks = [key for key, value in vars(module).items() if isinstance(value, SupervisedTask)]
     remedy = f"Choose from: {', '.join(tasks)}" if tasks else "Give it one, as in @task(task_config=Guarded())"
     raise CannotExplain(f"{fault}. {remedy}.")
+
+
+def _import_failure(file: Path, error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [f", at line {frame.lineno}" for frame in frames if Path(frame.filename) == file.resolve()]
+    text = f"{file} cannot be imported{''.join(lines[-1:])}: {describe_error(error)}"
+    if isinstance(error, ModuleNotFoundError):
+        text += ". Registration needs it too: install it, or import it inside the task"
+    return f"{text.rstrip('.')}."
 
 
 def image_specs(task: SupervisedTask) -> list[ImageSpec]:
