@@ -9,10 +9,14 @@ export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
+# A step's output is shown only if it fails.
+QUIETLY := sh -c 'output=$$("$$@" 2>&1) || { status=$$?; printf "%s\n" "$$output" "Failed: $$*" >&2; exit $$status; }' --
+
 .PHONY: demo test test-slow test-all test-platform test-stores lint bench bytecode
 
 demo: .venv/.horovod bytecode
-	$(BIN)/python examples/demo.py
+	@echo "==> Training with Horovod on a dev-cluster of two pods"
+	@$(BIN)/python examples/demo.py
 
 test: .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
@@ -32,19 +36,17 @@ test-stores: $(TOOLS)/.installed $(STORE_TOOLS)/.azurite $(STORE_TOOLS)/.gcs .ve
 	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin STORE_TOOLS=$(CURDIR)/$(STORE_TOOLS) \
 		CONTRACT_STORES="folder moto minio minio_tls azurite fake_gcs" $(BIN)/pytest --slow tests/storage/test_contract.py $(ARGS)
 
-# About an hour and a half, half an hour of it watching an agent. scale.py and soak.py need root.
+# About two hours, half an hour of it watching an agent. scale.py and soak.py need root.
 FIGURES := build/figures.json
+BENCHMARKS = "peers.py --json $(FIGURES)" "peers.py --store s3 start restart" fast_execute.py checkpoints.py transfers.py \
+	coordinator.py bundle_race.py checks.py "hangs.py jobs" "hangs.py guard" drills.py \
+	$(if $(filter 0,$(shell id -u)),"scale.py --json $(FIGURES)" soak.py) "plot.py $(FIGURES) build/performance.png"
 bench: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pip install --quiet matplotlib
 	mkdir -p build && rm -f $(FIGURES)
-	$(BIN)/python benchmarks/peers.py --json $(FIGURES)
-	$(BIN)/python benchmarks/fast_execute.py
-	$(BIN)/python benchmarks/checkpoints.py
-	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/python benchmarks/transfers.py
-	$(BIN)/python benchmarks/coordinator.py
-	$(BIN)/python benchmarks/bundle_race.py
-	if [ "$$(id -u)" = 0 ]; then $(BIN)/python benchmarks/scale.py --json $(FIGURES) && $(BIN)/python benchmarks/soak.py; fi
-	$(BIN)/python benchmarks/plot.py $(FIGURES) build/performance.png
+	@failed=; for each in $(BENCHMARKS); do echo "==> $$each"; \
+		PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/python benchmarks/$$each || failed="$$failed '$$each'"; done; \
+		test -z "$$failed" || { echo "Failed, or missed a target:$$failed"; exit 1; }
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -57,23 +59,24 @@ bytecode: | $(BIN)/python
 	@$(BIN)/python -m compileall -q plugins dev-cluster tests/support
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	@echo "==> Making .venv"
+	@$(QUIETLY) $(PYTHON) -m venv .venv
 
 .venv/.plugin: pyproject.toml | $(BIN)/python
 	@echo "==> Installing $(TORCH), flytekit and the plugin (about a minute)"
-	$(BIN)/pip install $(TORCH)
-	$(BIN)/pip install --editable '.[horovod]' $(TORCH)
+	@$(QUIETLY) $(BIN)/pip install $(TORCH)
+	@$(QUIETLY) $(BIN)/pip install --editable '.[horovod]' $(TORCH)
 	@touch $@
 
 .venv/.horovod: .venv/.plugin
 	@echo "==> Installing Horovod (a few minutes, the first time on a machine)"
-	$(BIN)/flyte-multigpu install-horovod
+	@$(BIN)/flyte-multigpu install-horovod
 	@touch $@
 
 # s3fs holds botocore back. Unless boto3 is held with it, pip tries hundreds of versions.
 .venv/.dev: .venv/.plugin
 	@echo "==> Installing what the tests and examples need (about two minutes)"
-	$(BIN)/pip install --editable '.[horovod,examples,dev]' $(TORCH) \
+	@$(QUIETLY) $(BIN)/pip install --editable '.[horovod,examples,dev]' $(TORCH) \
 		"boto3<=$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
 	@touch $@
 
