@@ -26,7 +26,9 @@ def library(gpus, monkeypatch):
 
 def findings(**context):
     nvml.visible.cache_clear()
-    return {check.name: run_built_in(check.name, Context(**{"patience": 0, **context})) for check in catalogue.NVML}
+    return {
+        check.name: run_built_in(check.name, Context(**{"settle_timeout": 0, **context})) for check in catalogue.NVML
+    }
 
 
 def complaints(**context):
@@ -182,7 +184,7 @@ def test_leftover_memory(gpus):
 def test_memory_is_given_time_to_drain(gpus, occasion, used):
     gpus.change(1, used=used)
     threading.Timer(0.3, lambda: gpus.change(1, used=0)).start()
-    assert complaints(occasion=occasion, patience=60) == {}
+    assert complaints(occasion=occasion, settle_timeout=60) == {}
 
 
 def test_only_the_nodes_own_xids_fail_it(gpus, monkeypatch):

@@ -1,6 +1,8 @@
 """The coordinator's decisions about health, on a virtual clock."""
 
 import collections
+import dataclasses
+import types
 
 import pytest
 
@@ -8,6 +10,7 @@ from flytekitplugins.multigpu import ElasticTorch
 from flytekitplugins.multigpu.health.core import gate, messages
 from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.protocol.failure import Failure
+from flytekitplugins.multigpu.rank import errors
 from simulation import SimulatedPod, Simulation
 
 BAD = (messages.Finding("fail", "GPU 0 is lost", "repair it.", "gpu-present"),)
@@ -71,9 +74,10 @@ class World(Simulation):
         assert (failure.code, failure.origin) == ("NodeCheckFailed", "system")
         return failure
 
-    def crash_rank(self, index, how="was killed by SIGSEGV", code="RankCrashed", restartable=True):
+    def crash_rank(self, index, how="was killed by SIGSEGV", code="RankCrashed", restartable=True, hardware=True):
         pod = self.pods[index]
         failure = Failure(code, f"rank {how}", restartable=restartable, rank=index, pod=pod.hello.name)
+        failure = dataclasses.replace(failure, hardware_suspected=hardware)
         pod.say(m.RoundFailed(pod.start.round, failure))
 
 
@@ -184,7 +188,7 @@ def test_what_is_checked_again_depends_on_the_failure(how, code, rechecked, peer
     world = World(ElasticTorch(nnodes=2))
     world.started()
     world.heard.clear()
-    world.crash_rank(1, how, code)
+    world.crash_rank(1, how, code, hardware="SIGSEGV" in how)
     assert world.started(1) == [0, 1]
     assert (
         sorted(world.heard[messages.CheckAgain]) == rechecked
@@ -218,7 +222,8 @@ def test_a_device_error_on_a_faulty_node_is_not_the_users(error, is_the_nodes):
     world = World(ElasticTorch(nnodes=2))
     world.started()
     world.failing = {1}
-    world.crash_rank(1, f"raised {error}", "USER:RuntimeError", restartable=False)
+    raised = errors.describe(types.SimpleNamespace(rank=1, pod="pod"), RuntimeError(error), None)
+    world.crash_rank(1, f"raised {error}", "USER:RuntimeError", restartable=False, hardware=raised.hardware_suspected)
     world.pods[1].say(world.pods[1].report())
     failure = world.run_to_verdict().failure
     assert failure.code == ("NodeCheckFailed" if is_the_nodes else "USER:RuntimeError")

@@ -31,9 +31,9 @@ def test_nvml_and_cuda_see_the_same_devices():
 
 
 def test_memory_in_use_is_seen():
-    before = {"gpu-memory": run_built_in("gpu-memory", Context(patience=0)).observed}
+    before = {"gpu-memory": run_built_in("gpu-memory", Context(settle_timeout=0)).observed}
     held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-    assert run_built_in("gpu-memory", Context(patience=0, first_seen=before)).status in ("warn", "fail")
+    assert run_built_in("gpu-memory", Context(settle_timeout=0, first_seen=before)).status in ("warn", "fail")
     del held
 
 

@@ -145,6 +145,7 @@ class RankGroup:
             restartable=True,
             # NCCL's watchdog and Gloo abort a healthy rank whose peer has gone.
             role="suspect" if status == -signal.SIGABRT else "cause",
+            hardware_suspected=-status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT),
             rank=rank.number,
             pod=name,
             symptom=str(status),

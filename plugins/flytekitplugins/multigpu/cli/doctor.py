@@ -13,7 +13,7 @@ import click
 from ..health.agent.check_runner import CheckRunner
 from ..health.checks import catalogue
 from ..health.checks.base import Context
-from ..health.checks.catalogue import Check
+from ..health.checks.catalogue import CheckSpec
 from ..health.core.messages import STATUSES, Finding, is_skipped
 from ..settings import platform
 from ..settings.job import JobRequest
@@ -62,7 +62,7 @@ def command(
     checks = [*catalogue.BUILT_IN, *custom]
     wanted = [check for check in checks if not is_skipped(check.name, (*settings.skip_checks, *skips))]
     limit = timeout or settings.check_timeout
-    context = Context(ranks=ranks or 0, blob_prefix=blob_store, patience=min(Context.patience, limit / 2))
+    context = Context(ranks=ranks or 0, blob_prefix=blob_store, settle_timeout=min(Context.settle_timeout, limit / 2))
     found = dict(zip(wanted, asyncio.run(_run(wanted, context, limit, settings.limits.startup / 2)), strict=True))
     findings = [found.get(check) or Finding("skipped", "as asked", check=check.name) for check in checks]
     status = max((finding.status for finding in findings), key=STATUSES.index)
@@ -75,7 +75,7 @@ def command(
     raise SystemExit(int(status == "fail" or (strict and status == "warn")))
 
 
-async def _run(checks: list[Check], context: Context, limit: float, load_timeout: float) -> list[Finding]:
+async def _run(checks: list[CheckSpec], context: Context, limit: float, load_timeout: float) -> list[Finding]:
     tree = ProcessTree()
     import_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
     runner = CheckRunner(

@@ -39,6 +39,8 @@ class Failure:
     """Equal for failures of one code and place that are the same fault: a signal, or a digest of an exception."""
     charged: bool = True
     """Whether the restart counts against `max_restarts`. Whoever clears it must bound the repeats."""
+    hardware_suspected: bool = False
+    """A device's error, or a crash that was no plain kill or exit."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "summary", shorten(self.summary, MAX_SUMMARY_CHARACTERS))

@@ -20,6 +20,9 @@ _TRANSPORT_WORDS = re.compile(
 )
 _MISUSE_WORDS = re.compile(r"ncclInvalidUsage|ncclInvalidArgument|Duplicate GPU|out of memory|[Mm]ismatch")
 _OWN_GPU_WORDS = re.compile(r"ncclUnhandledCudaError|ncclInternalError|unhandled cuda error|CUDA error")
+_HARDWARE_WORDS = re.compile(
+    r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|\bECC\b|NCCL|NVLink|SIG(SEGV|BUS|ILL|ABRT)"
+)
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -35,6 +38,10 @@ def _text_of(error: BaseException) -> str:
         return str(error).strip()
     except Exception:
         return "(its message cannot be printed)"
+
+
+def _names_hardware(text: str) -> bool:
+    return bool(_HARDWARE_WORDS.search(text))
 
 
 def is_communication_error(error: BaseException) -> bool:
@@ -81,8 +88,10 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
             recoverable=True,
             restartable=True,
             role="bystander" if is_communication_error(error) else "cause",
+            hardware_suspected=_names_hardware(repr(error.code)),
         )
-    failure = replace(failure, summary=f"{who} raised {type(error).__name__}" + (first_line and f": {first_line}"))
+    raised = type(error).__name__ + (first_line and f": {first_line}")
+    failure = replace(failure, summary=f"{who} raised {raised}", hardware_suspected=_names_hardware(raised))
     if is_bystanders(error):
         remedy = "no rank failed for a reason of its own, so check the network between the pods."
         return replace(failure, remedy=remedy, restartable=True, role="bystander")

@@ -18,7 +18,7 @@ from ...system.spawner import ChildProcess, Spawner
 from ...system.wording import how_it_ended
 from ..checks import catalogue, worker
 from ..checks.base import Context
-from ..checks.catalogue import Check
+from ..checks.catalogue import CheckSpec
 from ..core.messages import Finding
 
 # A process on a wedged GPU may outlive SIGKILL.
@@ -85,14 +85,14 @@ class CheckRunner:
     code_needs_fresh_process: bool = False
     quiet: bool = False
 
-    async def run(self, checks: Sequence[Check], context: Context) -> list[Finding]:
+    async def run(self, checks: Sequence[CheckSpec], context: Context) -> list[Finding]:
         """One finding for each check, in their order."""
-        findings: dict[Check, Finding] = {}
+        findings: dict[CheckSpec, Finding] = {}
         for lanes in catalogue.stages(checks):
             await asyncio.gather(*(self._run_lane(lane, context, findings) for lane in lanes))
         return [replace(findings[check], check=check.name) for check in checks]
 
-    async def _run_lane(self, lane: list[Check], context: Context, findings: dict[Check, Finding]) -> None:
+    async def _run_lane(self, lane: list[CheckSpec], context: Context, findings: dict[CheckSpec, Finding]) -> None:
         while waiting := [check for check in lane if check not in findings]:
             is_custom = waiting[0].kind != "built-in"
             output = ProcessLog(f"check {waiting[0].name}", quiet=self.quiet or not is_custom)
@@ -114,7 +114,9 @@ class CheckRunner:
             if is_custom:
                 await process.output_tail(0.2)
 
-    async def _collect(self, process: ChildProcess, checks: list[Check], findings: dict[Check, Finding]) -> None:
+    async def _collect(
+        self, process: ChildProcess, checks: list[CheckSpec], findings: dict[CheckSpec, Finding]
+    ) -> None:
         """Returns early if the process is of no further use."""
         for check in checks:
             began = False

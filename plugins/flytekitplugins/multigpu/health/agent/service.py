@@ -19,7 +19,7 @@ from ...storage.errors import StoreError
 from ...system.logs import ProcessLog, log
 from ..checks import blob_store, catalogue, monitor
 from ..checks.base import Context, Occasion, worst
-from ..checks.catalogue import Check
+from ..checks.catalogue import CheckSpec
 from ..core import failures as check_failures
 from ..core import messages
 from ..core.messages import Finding
@@ -36,7 +36,7 @@ class Checking(Service):
         super().__init__(pod)
         self._custom = catalogue.custom(pod.settings.job.user_checks, pod.settings.platform_checks)
         self._context = Context()
-        self._ran: set[Check] = set()
+        self._ran: set[CheckSpec] = set()
         """The built-in checks that found something to look at."""
         self._report: messages.Checked | None = None
         self._reported_on: object = None
@@ -58,7 +58,7 @@ class Checking(Service):
             pods=pod.settings.job.max_pods,
             launcher=launcher,
             tolerant=launcher == "single" or pod.identity.is_local,
-            patience=min(Context.patience, pod.settings.check_timeout / 2),
+            settle_timeout=min(Context.settle_timeout, pod.settings.check_timeout / 2),
             blob_prefix=pod.invocation.raw_output_prefix or "",
         )
         unused = {"single": (catalogue.MATMUL, catalogue.HOROVOD), "torch": (catalogue.HOROVOD,)}.get(launcher, ())
@@ -73,8 +73,8 @@ class Checking(Service):
         self._report = messages.Checked(backend=self._backend(), matmul_seconds=seen.get("matmul", {}).get("seconds"))
         self._take([*findings, *of_store], announce=True)
         counts = collections.Counter(self._weighed(finding).status for finding in (*findings, *of_store))
-        tally = ", ".join(f"{counts[status]} {status}" for status in reversed(messages.STATUSES) if counts[status])
-        log.info(f"Health checks: {tally or 'none'} ({time.monotonic() - began:.2f} s).")
+        summary = ", ".join(f"{counts[status]} {status}" for status in reversed(messages.STATUSES) if counts[status])
+        log.info(f"Health checks: {summary or 'none'} ({time.monotonic() - began:.2f} s).")
         if self._has_gpus or catalogue.INFINIBAND in self._ran:
             pod.background(self._monitor())
 
@@ -102,13 +102,11 @@ class Checking(Service):
         checks = [check for check in catalogue.AT_ROUND_END if check in self._ran]
         if self._finished or not checks or self._unfit_for:
             return
-        patience = max(_LEAST_DRAIN_TIME, deadline - time.monotonic())
-        context = replace(self._context, occasion="round-end", patience=patience)
+        timeout = max(_LEAST_DRAIN_TIME, deadline - time.monotonic())
+        context = replace(self._context, occasion="round-end", settle_timeout=timeout)
         notice = asyncio.get_running_loop().call_later(1, log.info, "Waiting for the ranks' GPU memory to drain.")
         try:
-            self._take(
-                await asyncio.wait_for(self._runner(patience).run(checks, context), patience + _ROUND_END_MARGIN)
-            )
+            self._take(await asyncio.wait_for(self._runner(timeout).run(checks, context), timeout + _ROUND_END_MARGIN))
         except asyncio.TimeoutError:
             log.warning("NVML does not answer, so it is unknown whether the ranks' GPU memory has drained.")
         finally:
@@ -122,7 +120,7 @@ class Checking(Service):
     def _has_gpus(self) -> bool:
         return not self._ran.isdisjoint(catalogue.NVML)
 
-    def _wanted(self, checks: Iterable[Check]) -> list[Check]:
+    def _wanted(self, checks: Iterable[CheckSpec]) -> list[CheckSpec]:
         return [check for check in checks if not messages.is_skipped(check.name, self.pod.settings.skip_checks)]
 
     def _on(self, occasion: Occasion) -> Context:
@@ -165,9 +163,7 @@ class Checking(Service):
         return [replace(worst(findings), check=catalogue.BLOB_STORE.name)]
 
     async def _check_again(self, request: messages.CheckAgain) -> None:
-        """The GPUs' state was read when the round ended, so only a thorough check reads it again."""
-        repeated = (*catalogue.GPU_STATE, catalogue.MATMUL) if request.thorough else ()
-        checks = [check for check in (*repeated, catalogue.INFINIBAND, catalogue.DISK) if check in self._ran]
+        checks = [check for check in catalogue.after_a_failure(thorough=request.thorough) if check in self._ran]
         findings = await self._runner().run([*checks, *self._wanted(self._custom)], self._on("again"))
         self._report = replace(self._report or messages.Checked(), answers=request.id)
         self._take(findings, announce=True)
@@ -194,7 +190,7 @@ class Checking(Service):
     def _weighed(self, finding: Finding) -> Finding:
         # CUDA images set this, so a pod that asked for no GPU sees those of the whole node.
         sees_all = os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
-        may_be_anothers = sees_all and (self._context.tolerant or finding.check == "gpu-memory")
+        may_be_anothers = sees_all and (self._context.tolerant or finding.check == catalogue.GPU_MEMORY.name)
         is_of_a_gpu = finding.check in (catalogue.XID, *(check.name for check in catalogue.NVML))
         is_excused = finding.status == "fail" and is_of_a_gpu and may_be_anothers
         return replace(finding, status="warn") if is_excused else finding

@@ -9,8 +9,8 @@ from datetime import timedelta
 
 from ...protocol.roster import LOOPBACK
 from ...system import child, network
+from ...system.wording import describe_error
 from ..core.messages import PrepareAllReduce, Probed, RunAllReduce
-from .base import describe
 
 _ELEMENTS = {"gloo": 2**14, "nccl": 2**24}
 _TIMINGS = 3
@@ -33,7 +33,7 @@ def main(channel: child.Channel) -> None:
             channel.send(Probed(0, error="torch.distributed is not available", skipped=True))
     except Exception as error:
         # NCCL refuses two pods that share one GPU, and the task may not ask that of it.
-        reason = " ".join(describe(error).split())
+        reason = " ".join(describe_error(error).split())
         channel.send(Probed(0, error=reason, skipped="Duplicate GPU" in reason))
     while True:  # Leaving would take the store away from a partner that is still at work.
         signal.pause()

@@ -24,7 +24,7 @@ class Context:
     launcher: str = "single"
     tolerant: bool = False
     """The task may well not use the GPUs that it can see, as in a local run or under `Guarded`."""
-    patience: float = 10.0
+    settle_timeout: float = 10.0
     """How long a check may wait for a state to pass."""
     blob_prefix: str = ""
     first_seen: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -58,7 +58,3 @@ def worst(findings: Iterable[Finding]) -> Finding:
 
 def size(count: float) -> str:
     return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().removesuffix(":")

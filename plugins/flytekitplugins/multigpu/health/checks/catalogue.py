@@ -15,7 +15,7 @@ Resource = Literal["nvml", "cuda", "host"]
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckSpec:
     name: str
     kind: Literal["built-in", "user", "platform"] = "built-in"
     if_hung: Status = "fail"
@@ -33,14 +33,14 @@ class Check:
 
 def _built_in(
     name: str, module: str, uses: Resource, *repeats: Occasion, if_hung: Status = "warn", if_crashed: Status = "warn"
-) -> Check:
+) -> CheckSpec:
     """`module` is in this package. Only the check's own process imports it, since it may need pynvml or torch."""
     if importlib.util.find_spec(f".{module}", __package__) is None:
         raise ImportError(f"the health check {name} has no module {module}")
-    return Check(name, "built-in", if_hung, if_crashed, f"{__package__}.{module}", uses, repeats)
+    return CheckSpec(name, "built-in", if_hung, if_crashed, f"{__package__}.{module}", uses, repeats)
 
 
-def _nvml(name: str, module: str, *repeats: Occasion) -> Check:
+def _nvml(name: str, module: str, *repeats: Occasion) -> CheckSpec:
     # A driver that does not answer is how a wedged GPU shows. A crash of NVML proves nothing.
     return _built_in(name, module, "nvml", *repeats, if_hung="fail")
 
@@ -59,7 +59,7 @@ BUILT_IN = (
     GPU_MEMORY := _nvml("gpu-memory", "gpu_memory", "round-end"),
     MATMUL := _built_in("matmul", "matmul", "cuda", "again", if_hung="fail", if_crashed="fail"),
     INFINIBAND := _built_in("infiniband", "infiniband", "host", "run", "again"),
-    DISK := _built_in("disk", "disk", "host", "run", "again"),
+    _built_in("disk", "disk", "host", "run", "again"),
     _built_in("shared-memory", "shared_memory", "host"),
     BLOB_STORE := _built_in("blob-store", "blob_store", "host"),
     HOROVOD := _built_in("horovod", "horovod", "host", if_crashed="fail"),
@@ -68,22 +68,21 @@ XID = "xid"
 
 BY_NAME = {check.name: check for check in BUILT_IN}
 NVML = tuple(check for check in BUILT_IN if check.uses == "nvml")
-GPU_STATE = tuple(check for check in NVML if "run" in check.repeats)
 DURING_THE_RUN = tuple(check for check in BUILT_IN if "run" in check.repeats)
 # Memory first: it waits for the ranks' contexts to go.
 AT_ROUND_END = tuple(dict.fromkeys([GPU_MEMORY, *(check for check in BUILT_IN if "round-end" in check.repeats)]))
 
 
-def after_a_failure(*, thorough: bool) -> list[Check]:
+def after_a_failure(*, thorough: bool) -> list[CheckSpec]:
     """The GPUs' state was read when the round ended, so only a thorough check reads it again."""
     return [check for check in BUILT_IN if "again" in check.repeats and (thorough or check.uses == "host")]
 
 
-def custom(user: Iterable[str], platform: Iterable[str]) -> list[Check]:
-    return [*(Check(name, "user") for name in user), *(Check(path, "platform") for path in platform)]
+def custom(user: Iterable[str], platform: Iterable[str]) -> list[CheckSpec]:
+    return [*(CheckSpec(name, "user") for name in user), *(CheckSpec(path, "platform") for path in platform)]
 
 
-def stages(checks: Sequence[Check]) -> list[list[list[Check]]]:
+def stages(checks: Sequence[CheckSpec]) -> list[list[list[CheckSpec]]]:
     """Stages follow each other. A stage's lanes run side by side, each in one process, and a lane's checks in turn.
 
     Whatever may take a GPU's memory comes after the check for leftover memory.
@@ -93,7 +92,7 @@ def stages(checks: Sequence[Check]) -> list[list[list[Check]]]:
     return [list(filter(None, [on_gpus, on_host])), [[check] for check in checks if check.kind != "built-in"]]
 
 
-def unknown_skips(patterns: Iterable[str], others: Iterable[Check]) -> list[str]:
+def unknown_skips(patterns: Iterable[str], others: Iterable[CheckSpec]) -> list[str]:
     """A complaint about each pattern that matches no check."""
     names = [*(check.name for check in (*BUILT_IN, *others)), XID, REACHABILITY, ALL_REDUCE]
     return [

@@ -12,8 +12,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ...system.wording import describe_error
 from ..core.messages import Finding
-from .base import describe, failed, passed, skipped, warned
+from .base import failed, passed, skipped, warned
 
 Function = Callable[[], object]
 
@@ -44,8 +45,8 @@ def run(function: Function) -> Finding:
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
             trace = traceback.format_tb(error.__traceback__)[1:]
-            print("".join([*trace, describe(error)]), file=sys.stderr)
-            return failed(describe(error), "fix what the check reports. In a job, its trace is in the pod's log.")
+            print("".join([*trace, describe_error(error)]), file=sys.stderr)
+            return failed(describe_error(error), "fix what the check reports. In a job, its trace is in the pod's log.")
         result, is_false = None, False
     if is_false:
         answer = result if isinstance(result, tuple) else False

@@ -16,7 +16,7 @@ _POLL_INTERVAL = 0.05
 
 
 def check(context: Context) -> Finding:
-    deadline = time.monotonic() + context.patience
+    deadline = time.monotonic() + context.settle_timeout
 
     def look(gpu: nvml.Gpu) -> Finding:
         before = context.first_seen.get("gpu-memory", {}).get(gpu.uuid, 0)

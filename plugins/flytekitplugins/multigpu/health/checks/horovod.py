@@ -7,8 +7,9 @@ import importlib.util
 import json
 from pathlib import Path
 
+from ...system.wording import describe_error
 from ..core.messages import Finding
-from .base import Context, describe, failed, passed, skipped, warned
+from .base import Context, failed, passed, skipped, warned
 
 _REMEDY = "run `flyte-multigpu install-horovod` in the image, after the last step that installs torch."
 
@@ -26,7 +27,9 @@ def check(context: Context) -> Finding:
     try:
         importlib.import_module("horovod.torch.mpi_lib_v2")
     except Exception as error:
-        return failed(f"its torch extension does not load. {versions}\n{describe(error.__cause__ or error)}", _REMEDY)
+        return failed(
+            f"its torch extension does not load. {versions}\n{describe_error(error.__cause__ or error)}", _REMEDY
+        )
     if built_for != str(torch.__version__):
         return warned(versions, _REMEDY)
     nccl = importlib.import_module("horovod.torch").nccl_built()

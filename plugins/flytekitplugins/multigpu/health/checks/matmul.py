@@ -6,8 +6,9 @@ import importlib.util
 import time
 from typing import TYPE_CHECKING
 
+from ...system.wording import describe_error
 from ..core.messages import Finding
-from .base import REPLACE_NODE, Context, describe, failed, passed, skipped, warned, worst
+from .base import REPLACE_NODE, Context, failed, passed, skipped, warned, worst
 
 if TYPE_CHECKING:
     import torch
@@ -54,7 +55,7 @@ def _try(device: str, seconds: dict[str, float], context: Context) -> Finding:
                 if wrong:
                     return failed(f"{device} got {wrong} entries of a matrix product wrong in {dtype}", REPLACE_NODE)
     except RuntimeError as error:
-        reason = f"{device} cannot multiply matrices: {describe(error)}"
+        reason = f"{device} cannot multiply matrices: {describe_error(error)}"
         if "out of memory" in reason or "ALLOC_FAILED" in reason:
             return warned(reason.partition("\n")[0])
         remedy = f"check that this torch supports the GPU. If it does, {REPLACE_NODE}"

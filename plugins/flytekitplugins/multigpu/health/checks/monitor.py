@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from ...protocol import wire
 from ...system import child
+from ...system.wording import describe_error
 from ..core.messages import Finding
-from .base import Context, describe
+from .base import Context
 from .catalogue import XID
 from .worker import run_built_in
 
@@ -38,7 +39,7 @@ def main(channel: child.Channel) -> None:
 
             events = Events()
         except Exception as error:
-            channel.send(Finding("warn", f"the driver's events cannot be heard: {describe(error)}", check=XID))
+            channel.send(Finding("warn", f"the driver's events cannot be heard: {describe_error(error)}", check=XID))
     reported: set[tuple[str, str]] = set()
 
     def report(finding: Finding, subject: str) -> None:

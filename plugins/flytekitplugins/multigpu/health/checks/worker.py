@@ -15,10 +15,11 @@ from dataclasses import dataclass, replace
 from ...protocol import wire
 from ...protocol.workload import workload
 from ...system import child
+from ...system.wording import describe_error
 from ..core.messages import Finding
 from . import stand_in
-from .base import Context, describe, failed, skipped, warned
-from .catalogue import Check
+from .base import Context, failed, skipped, warned
+from .catalogue import BY_NAME, CheckSpec
 
 # An image need not have these.
 _OPTIONAL_PACKAGES = ("pynvml", "torch", "horovod")
@@ -29,7 +30,7 @@ _TRACE_FRAMES = 5
 class RunChecks(wire.Message):
     """Each is answered by `CheckBegan` once it is loaded, and then by a `Finding`."""
 
-    checks: tuple[Check, ...]
+    checks: tuple[CheckSpec, ...]
     context: Context
     task_command: tuple[str, ...] = ()
 
@@ -41,7 +42,7 @@ class CheckBegan(wire.Message):
 
 def run_built_in(name: str, context: Context) -> Finding:
     try:
-        finding: Finding = importlib.import_module(f"{__package__}.{name.replace('-', '_')}").check(context)
+        finding: Finding = importlib.import_module(BY_NAME[name].module).check(context)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name in _OPTIONAL_PACKAGES:
             finding = skipped(f"{error.name} is not installed")
@@ -51,7 +52,7 @@ def run_built_in(name: str, context: Context) -> Finding:
 
 
 def _with_trace(error: BaseException) -> str:
-    return "".join([describe(error), "\n", *traceback.format_tb(error.__traceback__, -_TRACE_FRAMES)]).rstrip()
+    return "".join([describe_error(error), "\n", *traceback.format_tb(error.__traceback__, -_TRACE_FRAMES)]).rstrip()
 
 
 def main(channel: child.Channel) -> None:
@@ -66,7 +67,7 @@ def main(channel: child.Channel) -> None:
             except BaseException as error:
                 print(_with_trace(error), file=sys.stderr)
                 remedy = "correct the check's name, or what keeps its module from being imported."
-                channel.send(failed(f"it cannot be loaded: {describe(error)}", remedy))
+                channel.send(failed(f"it cannot be loaded: {describe_error(error)}", remedy))
                 continue
             channel.send(CheckBegan())
             channel.send(run())
@@ -74,7 +75,7 @@ def main(channel: child.Channel) -> None:
             signal.pause()
 
 
-def _load(check: Check, request: RunChecks, stack: contextlib.ExitStack) -> Callable[[], Finding]:
+def _load(check: CheckSpec, request: RunChecks, stack: contextlib.ExitStack) -> Callable[[], Finding]:
     if check.kind == "built-in":
         return functools.partial(run_built_in, check.name, request.context)
     from . import custom

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from dataclasses import dataclass
 
 from ...protocol.actions import Action, Log, Send
@@ -22,14 +21,11 @@ from .peer_checks import PeerChecks
 FINDINGS_TIMEOUT = 30.0
 _MOST_PEER_CHECKS_ABANDONED = 3
 _SLOW_MATMUL_MARGIN = 0.002
-_HARDWARE_WORDS = re.compile(
-    r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|\bECC\b|NCCL|NVLink|SIG(SEGV|BUS|ILL|ABRT)"
-)
 
 
 def points_to_hardware(failure: Failure) -> bool:
     """Hangs, lost connections that no rank caused, device errors, and crashes that were not a plain kill or exit."""
-    return failure.code == "RankHung" or failure.role != "cause" or bool(_HARDWARE_WORDS.search(failure.summary))
+    return failure.code == "RankHung" or failure.role != "cause" or failure.hardware_suspected
 
 
 @dataclass
