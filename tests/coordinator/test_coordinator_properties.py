@@ -7,6 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Timeouts, Worker
 from flytekitplugins.multigpu.hangs.core import reports
 from flytekitplugins.multigpu.health.core import messages as health
+from flytekitplugins.multigpu.protocol import actions
 from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.protocol.failure import ROLES, Failure
 from simulation import HELD, SimulatedPod, Simulation
@@ -69,8 +70,8 @@ class WatchedJob(Simulation):
 
     def carry_out(self, decided):
         for action in decided:
-            if isinstance(stop := getattr(action, "message", None), m.Stop) and stop.failure_code == "RankHung":
-                self.found_hung.add((stop.round, stop.failed_rank))
+            if isinstance(action, actions.Diagnosed) and action.failure.code == "RankHung":
+                self.found_hung.add((max(self.starts), action.failure.rank))
         super().carry_out(decided)
 
 

@@ -14,14 +14,13 @@ _SIGNS_OF_A_LAUNCHER = (
 )
 # Its items share one output prefix, where an agent would store one verdict for all of them.
 _LEGACY_MAP_TASK = "flytekit.core.legacy_map_task.MapTaskResolver"
-_RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
 
 
 def _take_over() -> None:
     import contextlib
 
     from . import supervisor
-    from .settings.job import AGENT_COMMAND, EXECUTE_COMMANDS, JobRequest
+    from .settings.job import AGENT_COMMAND, EXECUTE_COMMANDS, RUN_CLI, JobRequest
     from .settings.timeouts import Timeouts
     from .settings.values import parse_switch, variable
 
@@ -43,7 +42,7 @@ def _take_over() -> None:
     idle = None if variable(os.environ, "FLYTE_MULTIGPU_TIMEOUT_IDLE") else "off"
     flags = JobRequest("single", max_restarts=0, timeouts=Timeouts(idle=idle)).agent_command()[len(AGENT_COMMAND) :]
     sys.stdout.flush()
-    os.execv(sys.executable, [sys.executable, "-c", _RUN_CLI, "pod", "--guard", *flags, *command])
+    os.execv(sys.executable, [sys.executable, "-c", RUN_CLI, "pod", "--guard", *flags, *command])
 
 
 if os.environ.get("FLYTE_MULTIGPU_GUARD"):

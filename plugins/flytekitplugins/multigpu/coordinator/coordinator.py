@@ -363,7 +363,7 @@ class Coordinator:
         round.stop_deadline = now + self._settings.limits.shutdown + KILL_TIMEOUT
         if failure := round.diagnosis():
             self._actions.append(Diagnosed(failure))
-        stop = m.Stop(round.number, stop_reason, failure.rank if failure else None, failure.code if failure else "")
+        stop = m.Stop(round.number, stop_reason, failure.rank if failure else None)
         self._actions += [Send(index, stop) for index in sorted(round.stopping)]
 
     def _dismiss_leavers(self) -> None:

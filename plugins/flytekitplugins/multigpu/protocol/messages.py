@@ -223,7 +223,6 @@ class Stop(Message):
     round: int
     stop_reason: StopReason
     failed_rank: int | None = None
-    failure_code: str = ""
 
 
 @dataclass(frozen=True)

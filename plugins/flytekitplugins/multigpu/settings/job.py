@@ -10,6 +10,8 @@ from .timeouts import Timeouts
 StartMethod = Literal["forkserver", "fork", "spawn"]
 
 AGENT_COMMAND = ("flyte-multigpu", "pod")
+# For `python -c`, which puts the working directory first on the import path, where a user's file could hide a library.
+RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
 EXECUTE_COMMANDS = ("pyflyte-execute", "pyflyte-map-execute")
 # What a pod needs after `shutdown` to store the verdict. With the default, that makes Kubernetes' own 30 s.
 VERDICT_TIME = 5

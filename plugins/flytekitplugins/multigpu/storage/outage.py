@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import logging
@@ -111,6 +110,8 @@ async def ride_out_async(
     waiting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> T:
     """As `ride_out`. The agent gives no `uri`: its requests have deadlines, and it must not load a store's library."""
+    import asyncio  # Slow to import, and a bundle's installation has no use for it.
+
     with _pausing(outage, uri, waiting) as pause_after:
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Local runs: real agents and real ranks, with the pods folded onto this machine."""
+"""Local runs: real agents and real ranks, with all the pods on this machine."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ class LocalJob(contextlib.ExitStack):
 
 
 def _own_gpus(job: JobRequest, index: int, environment: dict[str, str]) -> dict[str, str]:
-    """Each folded pod gets its share, or the ranks with the same LOCAL_RANK would all take the same GPU."""
+    """Each local pod gets its share, or the ranks with the same LOCAL_RANK would all take the same GPU."""
     if "CUDA_VISIBLE_DEVICES" in environment:
         gpus = [name for name in environment["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
     else:

@@ -11,10 +11,9 @@ import sys
 import threading
 from typing import IO
 
+from ..settings.job import RUN_CLI
 from ..system import caller
 from .callers_copy import ForkedAgent
-
-_RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
 
 # A copy of the caller must hold open no agent's lifeline, and no other agent's output.
 _starting = threading.Lock()
@@ -36,7 +35,7 @@ class LocalAgent:
 
     def __init__(self, arguments: list[str], environment: dict[str, str], log: IO[str] | None, *, fork: bool) -> None:
         """`fork` gives the agent a copy of this process to make its ranks from."""
-        command = [sys.executable, "-c", _RUN_CLI, "pod", *arguments]
+        command = [sys.executable, "-c", RUN_CLI, "pod", *arguments]
         with _starting, contextlib.ExitStack() as stack:
             stdin = _copy_of_stdin()
             self._lifeline, theirs = socket.socketpair()
