@@ -169,6 +169,7 @@ def test_a_check_that_fails_during_the_run_ends_a_job_without_a_spare(jobs, gpus
     gpus.change(1, ecc=1)
     assert "gpu-ecc: GPU 1 (GPU-1111aaaa) has new uncorrected ECC errors" in refusal(job, recoverable=True)
     assert len(job.rounds()) == 1
+    assert "Restarting" not in job.logs()  # A restart that finds no pod opens no round, so only the log would tell.
 
 
 def test_memory_drains_before_the_next_round_and_a_device_error_is_traced_to_the_gpu(jobs, gpus):

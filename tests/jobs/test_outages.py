@@ -106,7 +106,7 @@ def test_an_outage_in_every_phase(jobs, faulty_store, crashes, seed):
     stored = jobs.cluster.list(outcome.outputs.literals["o0"].scalar.blob.uri)
     assert [jobs.cluster.read(uri) for uri in stored] == [b"2", b"2"]
     assert (len(outcome.attempts), job.files()) == (1, {"outputs.pb"})
-    assert crashes or len(job.restarts()) == 1
+    assert crashes or job.logs().count("Restarting") == 1
 
 
 @needs_root
