@@ -11,6 +11,8 @@ from .agent.inspection import Inspection, Seen
 from .agent.moving import Mover
 from .core import notes
 from .core.messages import Findings, SetAside
+from .core.notes import Act
+from .core.places import Kind
 
 
 class Tracker:
@@ -43,7 +45,7 @@ class Tracker:
         """None in the first round."""
         for rank, reader in self._readers.items():
             new = reader.new_notes()
-            self._meetings.update(note.path for note in new if note.act == "meets")
+            self._meetings.update(note.path for note in new if note.act == Act.MEETS)
             self._history.take(new)
             if self.inspection:
                 self.inspection.take(rank, new)
@@ -58,7 +60,7 @@ class Tracker:
             inspection.first_reads.close()
             if findings.mixes and history.local:
                 new = (each for each in history.find_leftovers().values() if each.written >= inspection.began)
-                return replace(findings, has_unmovable=any(f.kind == "shared" and not f.is_noted for f in new))
+                return replace(findings, has_unmovable=any(f.kind == Kind.SHARED and not f.is_noted for f in new))
         return findings
 
     def drop_superseded(self) -> Mover:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core import content
-from ..core.notes import Note
+from ..core.notes import Act, Note
 from ..core.places import Kind, Places, with_parents
 from . import kernel
 
@@ -63,7 +63,7 @@ class History:
         self._record_start()
 
     def _record_start(self) -> None:
-        order = {"own": 0, "shared": 1, "common": 2}
+        order = {Kind.OWN: 0, Kind.SHARED: 1, Kind.COMMON: 2}
         roots = sorted((order[kind], root) for root, kind in self.places.kinds.items() if kind in order)
         queue = collections.deque(root for _, root in roots)
         while queue and len(self._first) < _MOST_AT_FIRST:
@@ -73,7 +73,7 @@ class History:
                 continue
             if len(names) <= _MOST_IN_A_FOLDER:
                 self._first_names[folder] = frozenset(names)
-            if folder == "/" or self.places.kinds.get(folder) == "common":
+            if folder == "/" or self.places.kinds.get(folder) == Kind.COMMON:
                 continue
             for path, status in self._entries(folder, names):
                 self._first[path] = status
@@ -82,19 +82,19 @@ class History:
 
     def take(self, notes: Iterable[Note]) -> None:
         for act, path, at, size in notes:
-            if act in ("creates", "meets") and not self._was_there(path):
+            if act in (Act.CREATES, Act.MEETS) and not self._was_there(path):
                 self._created.setdefault(path, at)
-            elif act in ("extends", "replaces", "creates") and path not in self._created:
+            elif act in (Act.EXTENDS, Act.REPLACES, Act.CREATES) and path not in self._created:
                 self._first_sizes.setdefault(path, size)
                 self._first_added.setdefault(path, at)
-                if act != "extends":
+                if act != Act.EXTENDS:
                     self._overwritten.add(path)
-            elif act == "names at random":
+            elif act == Act.NAMES_AT_RANDOM:
                 self.random_names.add(path)
-            elif act == "reads back":
+            elif act == Act.READS_BACK:
                 self._read_back[path] = at
-            elif act == "scratch":
-                self.places.kinds[os.path.realpath(path)] = "scratch"
+            elif act == Act.SCRATCH:
+                self.places.kinds[os.path.realpath(path)] = Kind.SCRATCH
 
     def find_leftovers(self, *, whole: bool = False) -> dict[str, Leftover]:
         """What is there now. Unless `whole` is set, it is only a sample of a large tree."""
@@ -103,10 +103,15 @@ class History:
 
         def add(path: str, status: os.stat_result, first_size: int | None, *, is_noted: bool) -> None:
             root, kind = self.places.place_of(path)
-            if path in found or kind == "outside" or not _is_plain(status) or (path == root and kind != "scratch"):
+            if (
+                path in found
+                or kind == Kind.OUTSIDE
+                or not _is_plain(status)
+                or (path == root and kind != Kind.SCRATCH)
+            ):
                 return
             found[path] = leftover = Leftover(path, status, kind, first_size, is_noted)
-            if leftover.is_folder and (is_noted or kind != "common"):
+            if leftover.is_folder and (is_noted or kind != Kind.COMMON):
                 queue.append(leftover)
 
         def descend() -> None:
@@ -117,10 +122,10 @@ class History:
                     if not self._is_older(path, status):
                         add(path, status, None, is_noted=folder.is_noted)
 
-        scratches = [root for root, kind in self.places.kinds.items() if kind == "scratch"]
+        scratches = [root for root, kind in self.places.kinds.items() if kind == Kind.SCRATCH]
         for path in sorted({*self._created, *scratches}):
             root, kind = self.places.place_of(path)
-            is_placed = kind != "common" or os.path.dirname(path) in found or os.path.dirname(path) == root
+            is_placed = kind != Kind.COMMON or os.path.dirname(path) in found or os.path.dirname(path) == root
             if is_placed and (status := status_of(path)) and not self._is_older(path, status):
                 add(path, status, None, is_noted=True)
         descend()
@@ -131,8 +136,8 @@ class History:
                     add(path, status, None, is_noted=path in self._first_sizes)
         descend()
         for path in {*self._first_sizes, *self._first}:
-            root, kind = self.places.place_of(path) if path not in self._first else ("", "own")
-            status = status_of(path) if kind != "common" or os.path.dirname(path) == root else None
+            root, kind = self.places.place_of(path) if path not in self._first else ("", Kind.OWN)
+            status = status_of(path) if kind != Kind.COMMON or os.path.dirname(path) == root else None
             if status and stat.S_ISREG(status.st_mode) and status.st_mtime >= self._began:
                 first = self._first.get(path)
                 size = first.st_size if first else self._first_sizes[path]
@@ -148,18 +153,18 @@ class History:
 
     def may_move(self, leftover: Leftover, *, is_mixed: bool = False) -> bool:
         """`is_mixed` says that a round has added to it or failed over it."""
-        if leftover.kind == "scratch":
+        if leftover.kind == Kind.SCRATCH:
             return False
         if leftover.first_size is not None:
             was_added_to = leftover.is_noted or is_mixed
             is_whole = leftover.path not in self._overwritten and leftover.status.st_size >= leftover.first_size
             is_changed_inside = leftover.first_size > 0 and content.changes_inside(leftover.path)
             return not self.local and was_added_to and is_whole and not is_changed_inside
-        return self.is_the_jobs(leftover) and (leftover.is_noted or leftover.kind == "own" or is_mixed)
+        return self.is_the_jobs(leftover) and (leftover.is_noted or leftover.kind == Kind.OWN or is_mixed)
 
     def is_the_jobs(self, leftover: Leftover) -> bool:
         """False where another program is as likely to have written it."""
-        return leftover.is_noted or not (self.local or leftover.kind == "common")
+        return leftover.is_noted or not (self.local or leftover.kind == Kind.COMMON)
 
     def begun(self, leftover: Leftover) -> float:
         """When a round first wrote to it, or earlier."""
@@ -177,7 +182,7 @@ class History:
             read = max(self._read_back.get(file.path, 0.0), file.status.st_atime)
             if read > file.written:
                 first_used[file.path] = math.inf
-                if (folder := os.path.dirname(file.path)) in leftovers and file.kind != "scratch":
+                if (folder := os.path.dirname(file.path)) in leftovers and file.kind != Kind.SCRATCH:
                     first_used[folder] = min(read, first_used.get(folder, math.inf))
         return {
             file.path

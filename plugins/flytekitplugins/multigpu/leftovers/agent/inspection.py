@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from ..core import content
 from ..core.messages import Findings, Mix, Refusal, Use
 from ..core.notes import Act, Note
+from ..core.places import Kind
 from ..core.rules import decisive
 from . import kernel
 from .history import History, Leftover, status_of
@@ -70,7 +71,7 @@ class Inspection:
         for note in notes:
             first = self._acts[note.act]
             first[note.path] = min(note.at, first.get(note.path, math.inf))
-            if note.act in ("refuses", "fails on"):
+            if note.act in (Act.REFUSES, Act.FAILS_ON):
                 self._failures.append((rank, note))
 
     def inspect(self) -> Seen:
@@ -81,15 +82,15 @@ class Inspection:
         seen.unchanged = {path for path, now in statuses.items() if _is_same(self._files[path].status, now)}
         for path, file in self._files.items():
             now = statuses[path]
-            is_changed = path not in seen.unchanged or path in self._acts["adds"]
+            is_changed = path not in seen.unchanged or path in self._acts[Act.ADDS]
             if now and is_changed and (mix := self._addition(file, now)):
                 seen.mixes[path] = mix
             if (at := self._read_at(file, now, native_reads, path in seen.unchanged)) is not None:
                 self._note_read(seen, file, at)
-        for path, at in self._acts["tests"].items():
+        for path, at in self._acts[Act.TESTS].items():
             if path in self.leftovers and not self._is_gathered(self.leftovers[path], at):
                 self._note_look(seen, self.leftovers[path])
-        for folder, at in self._acts["lists"].items():
+        for folder, at in self._acts[Act.LISTS].items():
             self._note_listing(seen, folder, at)
         for rank, note in self._failures:
             seen.refused.update(dict.fromkeys(self._refused_with(note), rank))
@@ -100,7 +101,7 @@ class Inspection:
         untouched = [self._files[path] for path in seen.unchanged - seen.mixes.keys()]
         begun = min((mix.begun for mix in seen.mixes.values()), default=0.0)
         untouched = [file for file in untouched if file.path not in self.caches or file.written > begun]
-        untouched = [file for file in untouched if file.path not in self._acts["extends"] or file.status.st_size]
+        untouched = [file for file in untouched if file.path not in self._acts[Act.EXTENDS] or file.status.st_size]
         untouched += filter(self._is_marker_folder, self.leftovers.values())
         newest = max((file.written for file in untouched), default=0.0)
 
@@ -132,17 +133,19 @@ class Inspection:
             yield from self.within(child)
 
     def _has_only_our_readers(self, file: Leftover) -> bool:
-        return (file.is_noted or file.kind != "common") and not file.path.endswith(content.DATABASE_SUFFIXES)
+        return (file.is_noted or file.kind != Kind.COMMON) and not file.path.endswith(content.DATABASE_SUFFIXES)
 
     def _find_successors(self) -> None:
         self._successors.clear()  # A rank's note can change a file's series.
         for folder, old_names in self._old_names.items():
             for name in set(_listing(folder)) - old_names:
                 path = os.path.join(folder, name)
-                is_foreign = self._history.places.kinds.get(folder) == "common" and path not in self._acts["creates"]
+                is_foreign = (
+                    self._history.places.kinds.get(folder) == Kind.COMMON and path not in self._acts[Act.CREATES]
+                )
                 if path not in self._born and not is_foreign and (status := status_of(path)):
                     self._born[path] = (
-                        self._acts["creates"].get(path) or (kernel.birth(path) or status.st_ctime) + _TICK
+                        self._acts[Act.CREATES].get(path) or (kernel.birth(path) or status.st_ctime) + _TICK
                     )
         for path, born in self._born.items():
             series = self._series_of(path)
@@ -150,22 +153,22 @@ class Inspection:
 
     def _addition(self, file: Leftover, now: os.stat_result) -> Mix | None:
         path, old, start = file.path, file.status, file.first_size or 0
-        if file.kind == "scratch" or not self._history.is_the_jobs(file) or old.st_size <= start:
+        if file.kind == Kind.SCRATCH or not self._history.is_the_jobs(file) or old.st_size <= start:
             return None
-        if now.st_ino != old.st_ino or path in self._acts["creates"] or not stat.S_ISREG(now.st_mode):
+        if now.st_ino != old.st_ino or path in self._acts[Act.CREATES] or not stat.S_ISREG(now.st_mode):
             return None
-        if path in self._acts["replaces"] or path.endswith(content.DATABASE_SUFFIXES):
+        if path in self._acts[Act.REPLACES] or path.endswith(content.DATABASE_SUFFIXES):
             return None
-        if path in self._acts["adds"] or (now.st_size > old.st_size and content.is_database(path)):
+        if path in self._acts[Act.ADDS] or (now.st_size > old.st_size and content.is_database(path)):
             return Mix(path, self._history.begun(file))
         known = self._fingerprints.get(path)
         is_kept = (
-            known == content.fingerprint(path, old.st_size) if known is not None else path in self._acts["extends"]
+            known == content.fingerprint(path, old.st_size) if known is not None else path in self._acts[Act.EXTENDS]
         )
         if now.st_size <= old.st_size or not is_kept:
             return None
         mix = Mix(path, self._history.begun(file), *content.compare(path, start, old.st_size))
-        may_be_a_sidecars = file.kind == "shared" and not file.is_noted and path not in self._acts["extends"]
+        may_be_a_sidecars = file.kind == Kind.SHARED and not file.is_noted and path not in self._acts[Act.EXTENDS]
         return mix if mix.repeats or not may_be_a_sidecars else None
 
     def _read_at(
@@ -173,22 +176,22 @@ class Inspection:
     ) -> float | None:
         """When the round read it before it changed it, if it did."""
         path, acts = file.path, self._acts
-        noted = acts["reads"].get(path)
+        noted = acts[Act.READS].get(path)
         if path in self._read_unchanged or not file.status.st_size:
             return self._read_unchanged.get(path)
-        if path in acts["adds"]:
+        if path in acts[Act.ADDS]:
             # Only a query shows that a database is resumed from, and nothing does for an archive.
-            at = noted if path in acts["tests"] and noted and noted < acts["adds"][path] else None
+            at = noted if path in acts[Act.TESTS] and noted and noted < acts[Act.ADDS][path] else None
             at = at if at and content.is_database(path) else None
         elif path in native and content.is_database(path):
             # Its library reads it in any case, also in order to add to it.
             if noted is None:
-                return native[path] if is_unchanged and path not in acts["extends"] else None
+                return native[path] if is_unchanged and path not in acts[Act.EXTENDS] else None
             at = noted
         else:
             is_touched = now is not None and now.st_atime_ns > file.status.st_atime_ns
             by_time = now.st_atime if now and is_touched and is_unchanged and self._has_only_our_readers(file) else None
-            written = min(acts[act].get(path, math.inf) for act in ("extends", "replaces", "creates"))
+            written = min(acts[act].get(path, math.inf) for act in (Act.EXTENDS, Act.REPLACES, Act.CREATES))
             is_first = noted is not None and (is_unchanged or path in native or noted < written < math.inf)
             at = noted if is_first else by_time or native.get(path)
         if at is not None:
@@ -214,15 +217,15 @@ class Inspection:
     def _is_found_by_listing(self, part: Leftover, path: str, at: float) -> bool:
         """Code that asks for a file by its name knows what it is."""
         folder = os.path.dirname(part.path)
-        first_listed = self._acts["lists"].get(folder, math.inf)
+        first_listed = self._acts[Act.LISTS].get(folder, math.inf)
         if first_listed < self._made_first(part):
             return False
-        is_native = path not in self._acts["reads"]
+        is_native = path not in self._acts[Act.READS]
         return first_listed <= at or is_native or self._is_unique(part.path)
 
     def _is_gathered(self, leftover: Leftover, at: float) -> bool:
         """Whether a test for it only follows a listing of old and new files together."""
-        listed = self._acts["lists"]
+        listed = self._acts[Act.LISTS]
         parts = self._with_folders(leftover)
         return any(self._made_first(p) < listed.get(os.path.dirname(p.path), math.inf) <= at for p in parts)
 
@@ -233,7 +236,7 @@ class Inspection:
             return
         if any(file.path not in seen.unchanged or file.path in seen.mixes for file in files):
             return
-        if leftover.path in seen.mixes or leftover.path in self._acts["extends"] or self._has_grown(leftover):
+        if leftover.path in seen.mixes or leftover.path in self._acts[Act.EXTENDS] or self._has_grown(leftover):
             return
         continued = any(self._made_first(each) < math.inf for each in self._with_folders(leftover))
         is_cache = any(file.path in self.caches for file in files)
@@ -249,7 +252,7 @@ class Inspection:
                 self._note_gathering(seen, child)
 
     def _note_gathering(self, seen: Seen, part: Leftover) -> None:
-        if part.kind != "scratch" and part.first_size is None and self._history.is_the_jobs(part):
+        if part.kind != Kind.SCRATCH and part.first_size is None and self._history.is_the_jobs(part):
             seen.mixes[part.path] = Mix(part.path, self._history.begun(part))
 
     def _is_superseded(self, seen: Seen, leftover: Leftover) -> bool:
@@ -262,7 +265,7 @@ class Inspection:
         if leftover.is_folder and leftover.path in self._history.random_names and leftover.path not in self._children:
             return False  # Libraries leave such a folder in every round.
         # A child process may have tested for it unseen, and left it out of its work.
-        is_seen = not self._acts["starts"] or self._is_unique(leftover.path)
+        is_seen = not self._acts[Act.STARTS] or self._is_unique(leftover.path)
         return is_seen and leftover.first_size is None and self._history.may_move(leftover)
 
     def _is_as_left(self, seen: Seen, leftover: Leftover) -> bool:
@@ -302,8 +305,8 @@ class Inspection:
         """A folder that was there before stands for the leftovers in it, and a refused name for its whole series."""
         leftover = self.leftovers.get(note.path)
         if leftover is None:
-            refused = self._children.get(note.path, []) if note.path in self._acts["lists"] else []
-        elif note.act == "refuses":
+            refused = self._children.get(note.path, []) if note.path in self._acts[Act.LISTS] else []
+        elif note.act == Act.REFUSES:
             neighbours = self._children[os.path.dirname(note.path)]
             refused = [
                 leftover,
@@ -311,7 +314,7 @@ class Inspection:
             ]
         else:
             refused = [leftover]
-        return [each.path for each in refused if each.kind != "scratch" and self._history.is_the_jobs(each)]
+        return [each.path for each in refused if each.kind != Kind.SCRATCH and self._history.is_the_jobs(each)]
 
 
 def _is_same(old: os.stat_result, now: os.stat_result | None) -> bool:

@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import os
 import time
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from .places import Kind
 
 # Set for a rank that may be restarted: "first" in the pod's first round, and "later" after that.
 ROUND_VARIABLE = "_FLYTE_MULTIGPU_LEFTOVERS"
 _INDEX = "leftovers.json"
 _NOTES = "leftovers.notes"
 
-Act = Literal[
-    "creates",  # Nothing was there.
-    "names at random",
-    "extends",  # Opened for writing with its content kept. `size` is what it had.
-    "replaces",
-    "reads",
-    "reads back",  # What this process wrote.
-    "tests",
-    "lists",
-    "adds",  # Reading it is part of adding to it, as with an archive or a database.
-    "meets",  # torch's FileStore.
-    "starts",  # A child process. The path is empty.
-    "refuses",  # The rank failed because it exists.
-    "fails on",  # The rank failed right after it read it.
-    "scratch",
-]
+
+class Act(str, enum.Enum):
+    CREATES = "creates"  # Nothing was there.
+    NAMES_AT_RANDOM = "names at random"
+    EXTENDS = "extends"  # Opened for writing with its content kept. `size` is what it had.
+    REPLACES = "replaces"
+    READS = "reads"
+    READS_BACK = "reads back"  # What this process wrote.
+    TESTS = "tests"
+    LISTS = "lists"
+    ADDS = "adds"  # Reading it is part of adding to it, as with an archive or a database.
+    MEETS = "meets"  # torch's FileStore.
+    STARTS = "starts"  # A child process. The path is empty.
+    REFUSES = "refuses"  # The rank failed because it exists.
+    FAILS_ON = "fails on"  # The rank failed right after it read it.
+    SCRATCH = "scratch"
 
 
 class Note(NamedTuple):
@@ -40,7 +43,7 @@ class Note(NamedTuple):
 
 class Index(NamedTuple):
     leftovers: list[str]
-    kinds: dict[str, str]
+    kinds: dict[str, Kind]
 
 
 def write_index(directory: Path, index: Index) -> None:
@@ -55,7 +58,8 @@ def await_index(directory: str) -> Index:
     path = Path(directory, _INDEX)
     while not path.exists():
         time.sleep(0.002)
-    return Index(*json.loads(path.read_text()))
+    leftovers, kinds = json.loads(path.read_text())
+    return Index(leftovers, {folder: Kind(kind) for folder, kind in kinds.items()})
 
 
 class NoteWriter:
@@ -90,6 +94,7 @@ class NoteReader:
 
 def _parse(line: bytes) -> Note | None:
     try:
-        return Note(*json.loads(line))
+        act, *rest = json.loads(line)
+        return Note(Act(act), *rest)
     except (ValueError, TypeError):  # Cut short by a full disk.
         return None

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import pwd
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
-Kind = Literal[
-    "own",  # Only the job writes here, so whatever is new is a round's.
-    "shared",  # A sidecar or the user may write here too. Only what a rank is known to have written may be moved.
-    "common",  # Like /tmp on a machine: only what a rank made right in it, and not inside another's folder.
-    "scratch",  # Promised to stay. It only shows that a round resumed.
-    "outside",
-]
+
+class Kind(str, enum.Enum):
+    OWN = "own"  # Only the job writes here, so whatever is new is a round's.
+    SHARED = "shared"  # A sidecar or the user may write here too, so only what a rank wrote may be moved.
+    COMMON = "common"  # Like /tmp on a machine: only what a rank made right in it, and not inside another's folder.
+    SCRATCH = "scratch"  # Promised to stay. It only shows that a round resumed.
+    OUTSIDE = "outside"
+
 
 _EMPTY_DIR = "kubernetes.io~empty-dir"
 _SYSTEM = ("/proc", "/sys", "/dev", "/run", "/var/run", "/etc", "/usr", "/lib", "/lib64", "/bin", "/sbin")
@@ -73,7 +74,7 @@ class Places:
         while path not in self.kinds:
             path, name = os.path.split(path)
             if not name or _IGNORED_NAME.fullmatch(name):
-                return path, "outside"
+                return path, Kind.OUTSIDE
         return path, self.kinds[path]
 
     def is_named_as_cache(self, path: str) -> bool:
@@ -109,31 +110,31 @@ def find(
         # Where pods are made of namespaces on one machine, their folders lie somewhere on its disks.
         return in_kubernetes or mount.point == folder or mount.type not in _LOCAL_FILE_SYSTEMS
 
-    kinds: dict[str, Kind] = dict.fromkeys(_SYSTEM, "outside")
+    kinds: dict[str, Kind] = dict.fromkeys(_SYSTEM, Kind.OUTSIDE)
     for mount in mounts:
         is_system = any(is_within(mount.point, folder) for folder in _SYSTEM) and mount.point != "/dev/shm"
-        kinds[mount.point] = "shared" if mount.goes_with_pod and not (local or is_system) else "outside"
-    kinds["/"] = "shared" if in_kubernetes else "common"
+        kinds[mount.point] = Kind.SHARED if mount.goes_with_pod and not (local or is_system) else Kind.OUTSIDE
+    kinds["/"] = Kind.SHARED if in_kubernetes else Kind.COMMON
     if local:
-        kinds["/dev/shm"] = "common"
+        kinds["/dev/shm"] = Kind.COMMON
     for folder in _COMMON:
         is_volume = (in_kubernetes or mount_of(folder).type not in _LOCAL_FILE_SYSTEMS) and outlives_pod(folder)
-        kinds[folder] = "outside" if is_volume else "common"
+        kinds[folder] = Kind.OUTSIDE if is_volume else Kind.COMMON
 
     machines = () if in_kubernetes else (*_COMMON, *([] if mount_of(home).goes_with_pod else _login_home()))
     for folder in {home, temporary} - {"/"}:
         if local or folder in machines:
-            kinds[folder] = "common"
+            kinds[folder] = Kind.COMMON
         else:
-            kinds[folder] = "outside" if outlives_pod(folder) else "own"
+            kinds[folder] = Kind.OUTSIDE if outlives_pod(folder) else Kind.OWN
     for folder in map(os.path.realpath, working):
         if folder != "/" and folder not in _COMMON:
-            kinds[folder] = "outside" if outlives_pod(folder) else "shared" if local else "own"
+            kinds[folder] = Kind.OUTSIDE if outlives_pod(folder) else Kind.SHARED if local else Kind.OWN
 
     caches = environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
     named = [*kept, *(os.path.join(caches, name) for name in _LIBRARY_CACHES), *map(environ.get, _CACHE_VARIABLES)]
     for folder in map(os.path.realpath, filter(None, named)):
-        kinds.setdefault(folder, "outside")
+        kinds.setdefault(folder, Kind.OUTSIDE)
     return Places(kinds)
 
 

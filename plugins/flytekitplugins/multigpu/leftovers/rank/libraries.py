@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 import wrapt
 
 from ..core.notes import Act
-from ..core.places import Places
+from ..core.places import Kind, Places
 
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 # These keep a built-in function under a name of their own, as does pathlib's accessor in Python 3.10.
@@ -55,7 +55,7 @@ def observe(module: ModuleType, name: str, observer: Callable[..., None]) -> Non
             functions.add(observed)
 
 
-def hook_file_store(note: Callable[[Act, str], None], round: int, kinds: Mapping[str, Any]) -> None:
+def hook_file_store(note: Callable[[Act, str], None], round: int, kinds: Mapping[str, Kind]) -> None:
     """A FileStore of an earlier round holds dead ranks' addresses. One that may not be moved gets another name."""
 
     def hook(distributed: ModuleType) -> None:
@@ -69,13 +69,13 @@ def hook_file_store(note: Callable[[Act, str], None], round: int, kinds: Mapping
                 whole = os.path.realpath(file_name)
                 if round and not is_own(whole):
                     file_name, whole = f"{file_name}.round-{round}", f"{whole}.round-{round}"
-                note("meets", whole)
+                note(Act.MEETS, whole)
             original(self, file_name, *args, **kwargs)
 
         store.__init__ = __init__
 
     def is_own(path: str) -> bool:
-        return Places(kinds).place_of(path)[1] == "own"
+        return Places(kinds).place_of(path)[1] == Kind.OWN
 
     wrapt.register_post_import_hook(hook, "torch.distributed")
 
@@ -90,7 +90,7 @@ def hook_sqlite(touch: Callable[[Act, Any], None]) -> None:
         def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
             connection = original(database, *args, **kwargs)
             if file := database_file(database):
-                touch("tests", file)
+                touch(Act.TESTS, file)
                 connection.set_trace_callback(_tracer(os.path.abspath(file), touch))
             return connection
 
@@ -107,10 +107,10 @@ def _tracer(file: str, touch: Callable[[Act, Any], None]) -> Callable[[str], Non
         if has_added:
             return
         if _QUERY.match(statement):
-            touch("reads", file)
+            touch(Act.READS, file)
         elif _INSERT.match(statement):
             has_added = True
-            touch("adds", file)
+            touch(Act.ADDS, file)
 
     return trace
 

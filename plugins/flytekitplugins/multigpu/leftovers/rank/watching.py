@@ -47,7 +47,7 @@ def install(assignment: RankAssignment) -> Callable[[BaseException | None, bool]
     index = notes.await_index(assignment.directory) if which == "later" else notes.Index([], {})
     watch = Watch(notes.NoteWriter(assignment.directory), frozenset(index.leftovers))
     if scratch := os.environ.get(SCRATCH_VARIABLE):
-        watch.note("scratch", scratch)
+        watch.note(Act.SCRATCH, scratch)
     libraries.hook_file_store(watch.note, assignment.round, index.kinds)
     if index.leftovers:
         for name in ("stat", "lstat", "access"):  # `exists`, `isfile` and `getsize` all end in one of these.
@@ -131,26 +131,26 @@ class Watch:
             return
         name = os.fsdecode(path).rstrip("/").rpartition("/")[2]
         if name in self._names and _is_asked_by_the_task(_caller(), _NOT_TESTING) and _exists(path):
-            self.touch("tests", path)
+            self.touch(Act.TESTS, path)
 
     def failed(self, error: BaseException | None, restartable: bool) -> None:
         if error is None or not self._leftovers:
             return
         is_exit = isinstance(error, SystemExit)
-        act, last, at = self._last_touch or ("tests", "", 0.0)
+        act, last, at = self._last_touch or (Act.TESTS, "", 0.0)
         recent = last if time.monotonic() - at < _SOON else ""
         for link in chain(error):
             if isinstance(link, FileExistsError) and (is_exit or not restartable or link is error):
                 for path in filter(None, map(self._leftover, (link.filename, link.filename2))):
-                    return self.note("refuses", path)
+                    return self.note(Act.REFUSES, path)
         if restartable and not is_exit:
             return
         # Naming a file is no sign by itself: a bug may name the checkpoint that the round resumed from hours ago.
         for path in self._named_by(error):
-            if ("reads", path) not in self._noted:
-                return self.note("refuses" if os.path.isdir(path) else "fails on", path)
-        if recent and not (is_exit and (act == "reads" or time.monotonic() - at > _AT_ONCE)):
-            self.note("fails on", recent)
+            if (Act.READS, path) not in self._noted:
+                return self.note(Act.REFUSES if os.path.isdir(path) else Act.FAILS_ON, path)
+        if recent and not (is_exit and (act == Act.READS or time.monotonic() - at > _AT_ONCE)):
+            self.note(Act.FAILS_ON, recent)
 
     def _named_by(self, error: BaseException) -> Iterator[str]:
         for link in chain(error):
@@ -179,24 +179,24 @@ class Watch:
         elif not isinstance(path, int) and path != self._writer.path:
             if self._leftover(path):
                 if flags & os.O_EXCL:
-                    return self.touch("tests", path)
+                    return self.touch(Act.TESTS, path)
                 if _module_of(_caller()) in _ARCHIVE_MODULES:
-                    self.touch("adds", path)
-            self._writes(path, "replaces" if flags & os.O_TRUNC else "extends")
+                    self.touch(Act.ADDS, path)
+            self._writes(path, Act.REPLACES if flags & os.O_TRUNC else Act.EXTENDS)
 
     def _reads(self, path: Any) -> None:
         if isinstance(path, int):
             return
         name = os.fsdecode(path).rpartition("/")[2]
         if name in self._unread and self._unread[name] == _resolve(os.fsdecode(path)):
-            self.note("reads back", self._unread.pop(name))
+            self.note(Act.READS_BACK, self._unread.pop(name))
         elif name in self._names:
-            self.touch("reads", path)
+            self.touch(Act.READS, path)
 
     def _writes(self, path: Any, act: Act) -> None:
         self._last_touch = None
         given = os.path.abspath(os.fsdecode(path))
-        if given in self._written and act == "extends":
+        if given in self._written and act == Act.EXTENDS:
             return
         if len(self._written) >= _MOST_PATHS and given not in self._written and not self._leftover(given):
             return
@@ -206,38 +206,38 @@ class Watch:
             self.note(act, whole, _lstat(whole).st_size)
         except FileNotFoundError:
             if _module_of(_caller()) == "tempfile":
-                self.note("names at random", whole)
-            self.note("creates", whole)
+                self.note(Act.NAMES_AT_RANDOM, whole)
+            self.note(Act.CREATES, whole)
             self._unread[os.path.basename(whole)] = whole
 
     def _makes_folder(self, path: Any, mode: int, dir_fd: int) -> None:
         if dir_fd < 0 and not _exists(path):
-            self._writes(path, "replaces")
+            self._writes(path, Act.REPLACES)
 
     def _moves(self, source: Any, target: Any, *dir_fds: int) -> None:
         if max(dir_fds) < 0:
-            self._writes(target, "replaces")
+            self._writes(target, Act.REPLACES)
 
     def _connects(self, path: Any) -> None:
         if file := libraries.database_file(path):
-            self._writes(file, "extends")
+            self._writes(file, Act.EXTENDS)
 
     def _lists(self, path: Any) -> None:
         folder = self._leftover("." if path is None else path)
         if folder and _is_asked_by_the_task(_caller(), _NOT_LISTING):
-            self.touch("lists", folder)
+            self.touch(Act.LISTS, folder)
 
     def _starts(self, command: Any, cwd: Any = None) -> None:
         """A path in a child's command line that is not there yet is taken to be the child's, if it appears."""
-        self.note("starts", "")
+        self.note(Act.STARTS, "")
         parts = command if isinstance(command, list | tuple) else [command]
         line = " ".join(map(os.fsdecode, parts))
         for word in _APPENDED.findall(line):
-            self._writes(os.path.join(os.fsdecode(cwd or ""), word), "extends")
+            self._writes(os.path.join(os.fsdecode(cwd or ""), word), Act.EXTENDS)
         for word in _WORD.findall(line)[:_MOST_WORDS]:
             path = os.path.join(os.fsdecode(cwd or ""), word)
             if not word.startswith("-") and not _exists(path):
-                self._writes(path, "replaces")
+                self._writes(path, Act.REPLACES)
 
 
 _lstat = os.lstat
