@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from ...checkpoints.core.files import in_parallel, sha256_of
 from ...protocol.failure import name_some
 from ...protocol.messages import CollectFiles
 from ...storage import blobs
@@ -33,8 +32,6 @@ from ..core.records import (
 from . import writers
 
 T = TypeVar("T")
-
-_THREADS = 8
 
 
 class Collector:
@@ -69,8 +66,7 @@ class Collector:
                     uri = blobs.join(upload.uri, stored_name) if name else upload.uri
                     transfers.append((Path(source.path, name), uri))
                     renamed += [f"{name} as {stored_name}"] if stored_name != name else []
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(lambda transfer: self._send(*transfer), transfers))
+        in_parallel(lambda transfer: self._send(*transfer), transfers)
         if transfers:
             log.info(f"Added {len(transfers)} of this pod's files to the task's outputs.")
         if renamed:
@@ -103,12 +99,7 @@ class Collector:
     def _digests(self, source: Source, unsure: set[tuple[int, str, int]]) -> Iterator[tuple[str, str]]:
         for name, stamp in source.stamps.items():
             if (source.upload, name, stamp.size) in unsure and (path := Path(source.path, name)).exists():
-                digest = hashlib.sha256()
-                with path.open("rb") as file:
-                    while block := file.read(2**20):
-                        digest.update(block)
-                        self._on_progress()
-                yield name, digest.hexdigest()
+                yield name, sha256_of(path, lambda _: self._on_progress())
 
     def _share(self, step: str) -> None:
         if self._order.pods > 1:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,13 +10,12 @@ import psutil
 
 from ...protocol.failure import name_some
 from ...settings.values import format_duration
+from ...system.logs import log
 from ..core.records import CollectorAwaits, take_stamps
 
 # Below these it is a logger or a monitor, which would never end.
 _BYTES_PER_SECOND = 4096
 _SHARE_OF_A_CORE = 0.2
-
-log = logging.getLogger("flytekitplugins.multigpu")
 
 
 class StillWriting(Exception):
