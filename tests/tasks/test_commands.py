@@ -208,7 +208,7 @@ def test_the_grace_period_covers_shutdown():
 
 def parse(arguments):
     options = pod_command.make_context("pod", [*arguments[2:], "pyflyte-execute"]).params
-    return JobRequest(**{name: options[name] for name in options.keys() - {"task_command", "folded_index"}})
+    return JobRequest(**{name: options[name] for name in options.keys() - {"task_command", "local_index", "guard"}})
 
 
 def test_every_field_reaches_the_agent():
