@@ -61,7 +61,8 @@ class Observed(Simulation):
         for start in starts:
             assignment, pod = start.assignment, self.pods[start.assignment.index]
             stacks = [
-                reports.Stack((r,), "  in load_batch" if r == culprit else "  in all_reduce") for r in assignment.ranks
+                reports.StackGroup((r,), "  in load_batch" if r == culprit else "  in all_reduce")
+                for r in assignment.ranks
             ]
             pod.say(reports.RankStatesReply(number, 1, states(assignment), tuple(stacks)))
         self.settle()
