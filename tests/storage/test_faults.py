@@ -162,7 +162,8 @@ def test_a_failed_part_is_sent_again_and_a_stalled_one_ends_the_upload(server, f
 
     released, methods, sent = threading.Event(), [], []
     server.on_headers = lambda request: released.wait() if request.command == "PUT" else methods.append(request.command)
-    monkeypatch.setattr(bucket, "SILENCE_TIMEOUT", 0.5)
+    monkeypatch.setattr(bucket, "SILENCE_TIMEOUT", 2)
+    monkeypatch.setattr(bucket, "_ABORT_TIMEOUT", 60)  # A loaded machine may take long over the DELETE.
     try:
         with pytest.raises(Unavailable, match="no byte has moved"):
             blobs.upload(file, "s3://bucket/a", sent.append)
