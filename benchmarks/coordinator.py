@@ -13,7 +13,7 @@ from flytekitplugins.multigpu.hangs.core.reports import (
     RankState,
     RankStatesReply,
     RankStatesRequest,
-    Stack,
+    StackGroup,
     StallHeartbeat,
     Wait,
 )
@@ -78,8 +78,8 @@ class Job:
         request, self.request = self.request, None
         for index in range(self.pods):
             ranks = [state.rank for state in self.states(index)]
-            stacks = [Stack(tuple(rank for rank in ranks if rank != CULPRIT), FRAMES, "train.py:9, in step")]
-            stacks += [Stack((CULPRIT,), FRAMES[:-60], "data.py:4, in read")] * (CULPRIT in ranks)
+            stacks = [StackGroup(tuple(rank for rank in ranks if rank != CULPRIT), FRAMES, "train.py:9, in step")]
+            stacks += [StackGroup((CULPRIT,), FRAMES[:-60], "data.py:4, in read")] * (CULPRIT in ranks)
             self.say(index, RankStatesReply(0, request.number, self.states(index), tuple(stacks)))
 
     def cost_of(self, work):

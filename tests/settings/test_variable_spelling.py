@@ -27,7 +27,7 @@ GIVEN = {
 def read(given):
     environ = {platform.PREFIX + name: text for name, text in given.items()}
     assert variables.problems(environ) == []
-    return platform.resolve(JobRequest("torch"), environ), bundle.Settings.from_environ(environ)
+    return platform.resolve(JobRequest("torch"), environ), bundle.BundleSettings.from_environ(environ)
 
 
 @pytest.mark.parametrize("form", [" {} ", '"{}"', "'{}'", ' " {} "\r\n', "\"'{}'\"", "\u00a0{}\t"])
