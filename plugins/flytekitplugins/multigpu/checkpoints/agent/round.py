@@ -92,9 +92,9 @@ class CheckpointRound:
             case CollectivesBegun(counts):
                 self._compare(rank.number, counts)
             case RankFinished():
-                self._end([rank.number], "returned")
+                self._end([rank.number], c.Ending.RETURNED)
             case RoundFailed(_, failure) if self._is_hurried and failure.code in ("RankCrashed", "Preempted"):
-                self._end([rank.number], "returned")  # After SIGTERM, that is how a rank reports its return.
+                self._end([rank.number], c.Ending.RETURNED)  # After SIGTERM, a rank reports its return so.
 
     def relayed(self, relay: Relay) -> None:
         self._receive(wire.decode(relay.line.encode()))
@@ -109,7 +109,7 @@ class CheckpointRound:
             self.hurry()
         if self._is_hurried:
             gone = [n for n, rank in self._ranks.items() if rank.worker and rank.worker.process.status is not None]
-            self._end(gone, "preempted")
+            self._end(gone, c.Ending.PREEMPTED)
         if self._grouper:
             self._advance_soon(self._grouper)
         overdue = time.time() - min(_NOTICE_AFTER, self._pod.settings.limits.hang / 2)
@@ -121,7 +121,7 @@ class CheckpointRound:
 
     async def finish(self) -> None:
         """The ranks are gone. Other pods' may still save, so this goes on answering the grouper until `close`."""
-        self._end(list(self._ranks), "preempted" if self._is_hurried else "failed")
+        self._end(list(self._ranks), c.Ending.PREEMPTED if self._is_hurried else c.Ending.FAILED)
         if self._last_step is None:
             if not (self._undecided or self._is_hurried):
                 await self._worker.stop()
@@ -174,7 +174,7 @@ class CheckpointRound:
                 for rank in self._calls.keys() & ranks:
                     self._calls[rank].is_working = True
                     self._answer(rank, c.CheckpointAnswer(self._calls[rank].id, outcome, text))
-                    if outcome != "working":
+                    if outcome != c.Outcome.WORKING:
                         del self._calls[rank]
             case c.InspectPath():
                 self._worker.send(replace(message, path=str(self._scratch / message.path)))
@@ -259,7 +259,7 @@ class CheckpointRound:
             case c.WorkMoved():
                 working = [(rank, call.id) for rank, call in self._calls.items() if call.is_working]
                 for rank, id in (*working, *self._fetches.values()):
-                    self._answer(rank, c.CheckpointAnswer(id, "working"))
+                    self._answer(rank, c.CheckpointAnswer(id, c.Outcome.WORKING))
             case _:
                 if isinstance(message, c.SnapshotTaken):
                     self._snapshots.discard((message.save, message.part))
@@ -267,9 +267,9 @@ class CheckpointRound:
 
     def _worker_lost(self, text: str) -> None:
         for id in list(self._fetches):
-            self._from_worker(c.CheckpointAnswer(id, "unavailable", text))
+            self._from_worker(c.CheckpointAnswer(id, c.Outcome.UNAVAILABLE, text))
         for save, part in list(self._snapshots):
-            self._from_worker(c.SnapshotTaken(save, part, "unavailable", text))
+            self._from_worker(c.SnapshotTaken(save, part, c.Outcome.UNAVAILABLE, text))
 
     def _answer(self, rank: int, answer: c.CheckpointAnswer) -> None:
         if worker := self._ranks[rank].worker:

@@ -108,15 +108,15 @@ class _Worker:
 
 def _outcome(work: Callable[[], str]) -> tuple[c.Outcome, str]:
     try:
-        return "done", work()
+        return c.Outcome.DONE, work()
     except Unusable as error:
-        return "unavailable", str(error)
+        return c.Outcome.UNAVAILABLE, str(error)
     except StoreError as error:
-        return "unavailable", f"Cannot fetch the checkpoint from the blob store: {error}"
+        return c.Outcome.UNAVAILABLE, f"Cannot fetch the checkpoint from the blob store: {error}"
     except ValueError as error:
-        return "misuse", str(error)
+        return c.Outcome.MISUSE, str(error)
     except OSError as error:
-        return "disk", str(error)
+        return c.Outcome.DISK_ERROR, str(error)
 
 
 def _in_turn() -> Callable[[Callable[[], object]], None]:

@@ -40,7 +40,7 @@ class _Copying:
     awaited: set[int]
     """Parts."""
     held_back: list[tuple[int, c.TakeSnapshot]]
-    outcome: tuple[c.Outcome, str] = ("done", "")
+    outcome: tuple[c.Outcome, str] = (c.Outcome.DONE, "")
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Grouper:
         self._miscounting: set[int] = set()
         self._own_paths: set[int] = set()
         """Pods that save another path than the first caller's."""
-        self._ended: dict[int, str] = {}
+        self._ended: dict[int, c.Ending] = {}
         self._broke_at = math.inf
         self._uneven_is_usual = False
         self._doubts: set[tuple[bool, bool]] = set()
@@ -109,7 +109,7 @@ class Grouper:
             case c.RanksEnded(ranks, how):
                 for rank in ranks:
                     self._ended.setdefault(rank, how)
-                self._broke_at = min(self._broke_at, math.inf if how == "returned" else now)
+                self._broke_at = min(self._broke_at, math.inf if how == c.Ending.RETURNED else now)
             case c.VolumeSeen(_, position, volume) if save:
                 save.volumes.setdefault(position, volume)
             case c.RanksWentOn(_, ranks) if save:
@@ -152,7 +152,7 @@ class Grouper:
             if other is not save and is_further(call.counts, other.first.counts):
                 other.went_on.add(rank)
         if save.state == _State.VOID:
-            self._out.append((position, c.AnswerRanks((rank,), "done")))
+            self._out.append((position, c.AnswerRanks((rank,), c.Outcome.DONE)))
             return
         if rank in save.went_on:
             self._miscounting.add(rank)
@@ -217,7 +217,7 @@ class Grouper:
         if len(saves) > 1 and len(ranks) == len(self._ranks_of[position]) and is_stuck:
             steps = sorted(save.steps[position] for save in saves)
             reason = f"The ranks of one pod are saving different steps, from {steps[0]} to {steps[-1]}. {RULE}"
-            self._out.append((position, c.AnswerRanks(ranks, "misuse", reason)))
+            self._out.append((position, c.AnswerRanks(ranks, c.Outcome.MISUSE, reason)))
             for save in saves:
                 del save.waiting[position]
                 self._void(save)
@@ -254,7 +254,7 @@ class Grouper:
                     save.contributors.add(source.ranks[0])
             orders.append((pod, c.TakeSnapshot(save.id, save.parts, tuple(sources), early=early)))
             save.parts += 1
-            self._out.append((pod, c.AnswerRanks(tuple(rank for s in sources for rank in s.ranks), "working")))
+            self._out.append((pod, c.AnswerRanks(tuple(rank for s in sources for rank in s.ranks), c.Outcome.WORKING)))
             if early:
                 save.early_pods.add(pod)
         self._contributors |= save.contributors
@@ -293,7 +293,7 @@ class Grouper:
             return
         copying.awaited.remove(taken.part)
         held_back, copying.held_back = copying.held_back, []
-        if taken.outcome == "done":
+        if taken.outcome == c.Outcome.DONE:
             for pod, order in held_back:
                 self._out.append((pod, c.TakeSnapshot(save.id, order.part, order.sources, taken.text, order.early)))
         else:
@@ -358,7 +358,7 @@ class Grouper:
         if save.state != _State.VOID:
             save.state = _State.VOID
             waiting, save.waiting = save.waiting, {}
-            self._answer([rank for ranks in waiting.values() for rank in ranks], "done", "")
+            self._answer([rank for ranks in waiting.values() for rank in ranks], c.Outcome.DONE, "")
             self._to_all(c.SaveIsVoid(save.id))
 
     def _missing(self, save: _Save) -> list[int]:
@@ -366,11 +366,11 @@ class Grouper:
 
     def _is_past(self, save: _Save, rank: int) -> bool:
         ending = self._ended.get(rank)
-        if rank in save.went_on or ending == "returned":
+        if rank in save.went_on or ending == c.Ending.RETURNED:
             return True
         # One that never called before was not going to now. But a crash may have cut its file short.
         is_as_before = save.first.site in self._sites and not save.early_pods
-        return bool(ending) and rank in self._left_out and (ending == "preempted" or is_as_before)
+        return bool(ending) and rank in self._left_out and (ending == c.Ending.PREEMPTED or is_as_before)
 
     def _skipped(self, save: _Save, rank: int) -> bool:
         last = self._last_save.get(rank)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
-from typing import Literal
 
 from ...protocol.wire import Message
 from ...settings.timeouts import Limits
@@ -54,14 +54,19 @@ class LatestWanted(Message):
     rank: int
 
 
-Outcome = Literal["working", "done", "misuse", "disk", "unavailable"]
+class Outcome(str, enum.Enum):
+    WORKING = "working"
+    DONE = "done"
+    MISUSE = "misuse"
+    DISK_ERROR = "disk"
+    UNAVAILABLE = "unavailable"
 
 
 @dataclass(frozen=True)
 class CheckpointAnswer(Message):
     id: int
     outcome: Outcome
-    """After "working", which comes when the work begins and while it moves, another answer follows."""
+    """After WORKING, which comes when the work begins and while it moves, another answer follows."""
     text: str = ""
     """The path, or what went wrong."""
     step: int | None = None
@@ -100,7 +105,10 @@ class RanksWentOn(Message):
     ranks: tuple[int, ...]
 
 
-Ending = Literal["returned", "preempted", "failed"]
+class Ending(str, enum.Enum):
+    RETURNED = "returned"
+    PREEMPTED = "preempted"
+    FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -113,7 +121,7 @@ class RanksEnded(Message):
 class SnapshotTaken(Message):
     save: SaveId
     part: int
-    outcome: Outcome = "done"
+    outcome: Outcome = Outcome.DONE
     text: str = ""
     """Its fingerprint, or what went wrong."""
 

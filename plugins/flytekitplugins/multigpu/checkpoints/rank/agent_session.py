@@ -22,6 +22,7 @@ from ..core.messages import (
     SCRATCH_VARIABLE,
     CheckpointAnswer,
     LatestWanted,
+    Outcome,
     SaveWanted,
     transfer_limit,
 )
@@ -65,7 +66,7 @@ class _AgentSession:
     def latest(self) -> Path | None:
         with self._call() as id:
             self._channel.send(LatestWanted(id, self._assignment.rank))
-            answer = self._result("checkpoints.latest", CheckpointAnswer(id, "working"))
+            answer = self._result("checkpoints.latest", CheckpointAnswer(id, Outcome.WORKING))
         if not answer.text:
             return None
         self._channel.send(Resumed(answer.step))
@@ -89,13 +90,13 @@ class _AgentSession:
 
     def _result(self, name: str, answer: CheckpointAnswer) -> CheckpointAnswer:
         """Each sign that the work moves begins the section, and so its limit, anew."""
-        while answer.outcome == "working":
+        while answer.outcome == Outcome.WORKING:
             with slow_section(name, timeout=transfer_limit(self._assignment.limits)):
                 answer = self._answer(answer.id)
-        if answer.outcome == "misuse":
+        if answer.outcome == Outcome.MISUSE:
             raise ValueError(answer.text)
-        if answer.outcome == "disk":
+        if answer.outcome == Outcome.DISK_ERROR:
             raise session.disk_error(answer.text)
-        if answer.outcome == "unavailable":
+        if answer.outcome == Outcome.UNAVAILABLE:
             raise workload().recoverable_error(answer.text)
         return answer
