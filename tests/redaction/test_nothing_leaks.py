@@ -19,6 +19,8 @@ def test_no_stored_file_holds_a_secret(jobs):
         values = [secrets.get("hub", "token"), secrets.get("db", "key"), os.environ["WANDB_API_KEY"]]
         os.environ["FETCHED_TOKEN"] = "qzx-set-by-the-rank".upper()
         print(os.environ["FETCHED_TOKEN"], *values, values, json.dumps(values), "." * 495 + values[0], sep="\n")
+        flytekit.Deck("settings", f"shown {values[0]}")
+        flytekit.Deck.publish()
         if count_run() == 0:
             os.abort()
         raise ValueError(f"refused {values} {os.environ['FETCHED_TOKEN']}, parallelism false " + values[0] * 3000)
@@ -30,11 +32,19 @@ def test_no_stored_file_holds_a_secret(jobs):
     ]
     events = jobs.shared / "events"
     env = {"WANDB_API_KEY": "QZX0a1b2c3d4", "TOKENIZERS_PARALLELISM": "false", "FLYTE_MULTIGPU_EVENTS": str(events)}
-    job = jobs.start(train, ElasticTorch(nnodes=2, max_restarts=1), secret_requests=requests, env=env)
+    job = jobs.start(
+        train,
+        ElasticTorch(nnodes=2, max_restarts=1),
+        secret_requests=requests,
+        env=env,
+        enable_deck=True,
+        deck_fields=(),
+    )
     assert """refused ['***', "***", '***'] ***, parallelism false""" in job.error().message
     uris = job.cluster.list(job.run.execution.attempts[0].output_prefix)
     stored = {"events": events.read_bytes(), **{uri.rpartition("/")[2]: job.cluster.read(uri) for uri in uris}}
     assert {"error.pb", "verdict.json", "multigpu-report.json", "deck.html"} <= set(stored)
+    assert b"shown ***" in stored["deck.html"]
     assert [name for name, data in stored.items() if b"QZX" in data] == []
     assert "***" in json.loads(stored["multigpu-report.json"])["rounds"][0]["cause"]["last_output"]
 

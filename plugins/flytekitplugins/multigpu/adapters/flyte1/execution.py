@@ -21,12 +21,14 @@ from flytekit.exceptions.system import FlyteNonRecoverableSystemException
 from flytekit.exceptions.user import FlyteUserRuntimeException
 from flytekit.models.literals import LiteralMap
 
+from ... import supervisor
 from ...outputs.rank.returned import ReturnValue
 from ...protocol.failure import Failure
 from ...protocol.messages import HeldOutputs, ReturnedFiles
 from ...protocol.rank_messages import RankAssignment
 from ...rank.errors import is_bystanders
 from ...rank.task_run import Execution
+from ...redaction import current_redactor
 from ...storage import blobs
 from ...system.child import Channel
 from . import checkpoint, inputs, surroundings
@@ -185,8 +187,12 @@ class FlytekitRun:
                 self._hold_back()
                 if not any(Path(local_path).glob("*")):
                     return remote_path
-            if self._assignment.rank != 0 and remote_path.replace("//deck.html", "/deck.html") == deck:
-                return remote_path
+            if remote_path.replace("//deck.html", "/deck.html") == deck:
+                if self._assignment.rank != 0:
+                    return remote_path
+                if not supervisor.is_guard():
+                    page = Path(local_path)
+                    page.write_text(current_redactor().hide(page.read_text("utf-8")), "utf-8")
             return put_data(access, local_path, remote_path, *args, **kwargs)
 
         utils.write_proto_to_file, FileAccessProvider.put_data = write_as_rank, put_as_rank
