@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from ...protocol import wire
 
 VERSION = 1
 MAX_STEP = 10**15 - 1
@@ -112,14 +114,7 @@ class Listing:
     def decode(cls, data: bytes) -> Listing:
         """Raises Damaged."""
         try:
-            body = {"folders": [], "retired": [], **json.loads(data)}
-            for key, kind in (("files", File), ("retired", File), ("folders", Folder)):
-                body[key] = [kind(**_known(kind, each)) for each in body[key]]
-            return cls(**_known(cls, body))
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            body = json.loads(data)
+            return wire.convert(cls, {**body, "files": body["files"]})  # Without them it is damaged, and not empty.
+        except (ValueError, TypeError, KeyError) as error:
             raise Damaged(f"its listing cannot be read ({type(error).__name__}: {error})") from error
-
-
-def _known(kind: Any, body: dict[str, Any]) -> dict[str, Any]:
-    given = {field.name: body[field.name] for field in fields(kind) if field.name in body}
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
