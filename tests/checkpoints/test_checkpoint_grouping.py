@@ -171,6 +171,14 @@ def test_pods_on_one_volume_wait_for_each_other_and_one_copies_first():
     assert c.TakeSnapshot not in kinds[kinds.index(c.AnswerRanks) :] and not job.blocked
 
 
+def test_a_pod_hears_that_a_save_is_whole_only_after_it_has_been_asked_for_its_part():
+    job = Job(3, 1, "nfs /out")
+    job.save(job.ranks, 1)
+    for pod in range(3):
+        kinds = [type(order) for position, order in job.sent if position == pod]
+        assert kinds.index(c.TakeSnapshot) < kinds.index(c.SaveIsWhole)
+
+
 def test_pods_that_drift_apart_meet_by_step():
     job = Job(2, 1)
     job.save([0, 1], 0)

@@ -125,7 +125,8 @@ class Grouper:
         for save in self._unsettled():
             for pods in self._by_volume(save):
                 self._copy_when_ready(now, save, pods)
-            if save.state == _State.OPEN and not save.waiting:
+            # A pod that has yet to be asked for its part would ignore the decision, and might be the last to upload.
+            if save.state == _State.OPEN and not (save.waiting or any(each.held_back for each in save.copying)):
                 self._decide(now, save)
             if save.state == _State.OPEN:
                 self._doubt_silence(now, save, self._wait_in(save))
