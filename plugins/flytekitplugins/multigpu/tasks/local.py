@@ -17,7 +17,6 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.type_engine import TypeEngine
 from flytekit.models.literals import LiteralMap
 
-from ..agent import attempt_store
 from ..protocol import wire
 from ..protocol.messages import Verdict
 from ..protocol.rank_messages import EXCEPTIONS_VARIABLE
@@ -172,6 +171,8 @@ def _result(output_prefix: Path, directory: Path, lead_status: int) -> LiteralMa
 
 
 def _original_exception(output_prefix: Path, directory: Path) -> Exception | None:
+    from ..agent import attempt_store  # Not at the top: registration must work where psutil does not.
+
     with contextlib.suppress(OSError, wire.BadMessage):
         verdict = wire.decode_as(Verdict, (output_prefix / attempt_store.DIRECTORY / "verdict.json").read_bytes())
         return local_exception.take(directory, verdict.failure) if verdict.failure else None
