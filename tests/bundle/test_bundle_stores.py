@@ -30,6 +30,7 @@ def s3(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_s3_configured_as_flyte_configures_minio(tmp_path, s3):
     weights = random.Random(0).randbytes(17 * 2**20)  # More than one request's worth.
     archive = targz(entry("weights", weights))

@@ -18,6 +18,7 @@ from flytekitplugins.multigpu import ElasticTorch, Timeouts, checkpoints
 from toolkit import Gang, count_run, own_rank, shared, wait_for
 
 
+@pytest.mark.slow
 def test_scratch_late_writers_and_misuse(jobs):
     def calls() -> str:
         def refusal(call):
@@ -79,6 +80,7 @@ def test_a_job_without_checkpoints_starts_and_stores_nothing_for_them(jobs):
     assert [uri for uri in stored if "checkpoints" in uri.removeprefix(str(jobs.shared.parent))] == []
 
 
+@pytest.mark.slow
 def test_a_handler_that_saves_waits_for_the_save_that_it_interrupts(jobs):
     def interrupted() -> str:
         import threading
@@ -128,6 +130,7 @@ def test_an_upload_that_is_refused_does_not_hold_up_the_job(jobs):
     job.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_waiting_for_the_store_is_no_hang(jobs):
     def waits() -> str:
         from flytekitplugins.multigpu.checkpoints.core.attempts import grace_uri
@@ -161,6 +164,7 @@ def test_a_local_run_resumes_after_a_restart(jobs, monkeypatch):
     assert task() == "rank-0 rank-1 flyte"
 
 
+@pytest.mark.slow
 def test_a_plain_task_resumes_in_its_retries(jobs):
     def plain() -> str:
         if (run := count_run()) == 0:

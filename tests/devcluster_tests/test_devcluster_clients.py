@@ -91,6 +91,7 @@ def test_a_workflow_with_everything(session, remote):
     assert len(execution.node_executions) == 4
 
 
+@pytest.mark.slow
 def test_registered_tasks_are_cached_by_their_inputs(remote):
     draw = remote.fetch_task(name="stock_flows.draw")
     first, other = [finish(remote, started) for started in [remote.execute(draw, {"seed": seed}) for seed in (1, 2)]]
@@ -117,6 +118,7 @@ def test_unknown_things_are_not_found(session, remote):
     assert "no such logs" in session.run(COMMAND, "logs", "absent", status=1)
 
 
+@pytest.mark.slow
 def test_a_conditional_is_refused_at_registration(session):
     output = session.pyflyte("run", "--remote", "branching_flow.py", "choose", "--value", "1", status=1)
     assert "is a conditional" in output

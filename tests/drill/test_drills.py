@@ -72,6 +72,7 @@ def drill(file, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_replaced_and_the_report_agrees(drill, tmp_path):
     status, output = drill("two_pods --fault node-loss --limit 6 -i steps=2000")
     assert status == 0 and "on a replacement" in output and "from the checkpoint of step" in output
@@ -94,6 +95,7 @@ def test_the_only_pod_is_followed_by_a_new_attempt(drill, fault):
     assert status == 0 and "in a new attempt" in output and "with success" in output
 
 
+@pytest.mark.slow
 def test_a_task_that_never_resumes_is_told_so(drill):
     status, output = drill("forgetful --fault crash")
     assert status == 1 and "it started over" in output and "Load `checkpoints.latest()`" in output

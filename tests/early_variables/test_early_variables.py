@@ -44,6 +44,7 @@ def test_what_the_source_tells(tmp_path, source, expected):
     assert scan("app.main", "train", [tmp_path], {"TORCH_LOGS": "the pod's"}) == expected
 
 
+@pytest.mark.slow
 def test_the_names_cover_what_the_installed_libraries_look_up():
     program = """
 import os, sys

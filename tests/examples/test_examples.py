@@ -27,6 +27,7 @@ def run_example(jobs, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_demo():
     output = subprocess.check_output([sys.executable, EXAMPLES / "demo.py"], text=True, timeout=280)
     losses = [float(loss) for loss in re.findall(r"\[rank 0\] epoch \d: loss (\S+)", output)]
@@ -40,6 +41,7 @@ def test_ddp(run_example):
     assert run_example("ddp", "train", epochs=6).result() > 0.9
 
 
+@pytest.mark.slow
 def test_lightning_is_launched_once_and_learns(run_example):
     job = run_example("lightning_trainer", "train", epochs=6)
     assert job.result() > 0.9

@@ -216,6 +216,7 @@ main(["explain", "laptop.py", "train"])
 """
 
 
+@pytest.mark.slow
 def test_explain_and_registration_work_as_on_a_laptop(tmp_path):
     others = "".join(
         f"\n@task(task_config={config})\ndef other_{number}() -> None:\n    pass\n"

@@ -87,6 +87,7 @@ def test_a_longer_timeout_in_the_code_outranks_the_platforms_collective(jobs):
     assert "never arrived at monitored_barrier" in job.error().message and "[rank 0] survived" in job.logs()
 
 
+@pytest.mark.slow
 def test_horovods_join_waits_without_limit_and_process_sets_are_told_apart(jobs):
     def uneven():
         import horovod.torch as hvd

@@ -95,6 +95,7 @@ def test_the_error_names_the_culprit(jobs, config, how, pods):
 
 
 @pytest.mark.exhaustive(except_for=["horovod"])
+@pytest.mark.slow
 def test_a_busy_loop_ends_at_collective_and_is_not_restarted(jobs, config):
     job = start(jobs, config, "busy", 0, nproc_per_node=2, timeouts=Timeouts(hang=3, collective=9), max_restarts=3)
     error = job.error()
@@ -114,6 +115,7 @@ def test_a_hang_is_restarted_once_and_its_worst_case_is_printed(jobs):
     assert "Worst case over all restarts: 2100 s" in job.logs()
 
 
+@pytest.mark.slow
 def test_each_kind_of_trouble_is_told_apart_on_torch(jobs):
     """One job, in which each restart meets the next trouble."""
 

@@ -54,6 +54,7 @@ def slow_phases(phases: str, seconds: float):
 
 @pytest.mark.parametrize("phases", ["computing writing section", "loading children"])
 @pytest.mark.exhaustive(except_for=["horovod-computing writing section", "torch-loading children"])
+@pytest.mark.slow
 def test_slow_phases_survive_and_a_hang_after_them_does_not(jobs, config, phases):
     pods = 2 if "loading" in phases else 1
     options = config(nnodes=pods, nproc_per_node=2 // pods, max_restarts=0, timeouts=Timeouts(hang=HANG))
@@ -93,6 +94,7 @@ class SlowToStore(FlyteFile):
 
 
 @pytest.mark.exhaustive(except_for=["horovod"])
+@pytest.mark.slow
 def test_rank_0_writes_and_uploads_long_after_the_others_have_left(jobs, config):
     def finish_late(seconds: float) -> FlyteFile:
         gang = Gang()
@@ -124,6 +126,7 @@ def test_a_section_has_a_limit_of_its_own(jobs):
     assert "# in the section" in location
 
 
+@pytest.mark.slow
 def test_report_only_never_kills_and_stacks_shows_every_pod(jobs):
     def stall() -> float:
         gang = Gang()
@@ -181,6 +184,7 @@ def test_limits_reach_every_group_and_the_users_own_stay(jobs, start_method):
     assert "init_process_group was given a timeout of 777 s" in job.logs() and "timeout of 555 s" in job.logs()
 
 
+@pytest.mark.slow
 def test_the_limits_that_training_libraries_pass_unasked_count_as_unset(jobs):
     pytest.importorskip("lightning"), pytest.importorskip("accelerate"), pytest.importorskip("transformers")
 

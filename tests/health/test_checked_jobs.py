@@ -49,6 +49,7 @@ def refusal(job, *, recoverable):
     return error.message
 
 
+@pytest.mark.slow
 def test_all_pods_fail(jobs):
     jobs.cluster_options["system_retries"] = 3
     job = jobs.start(which_pods, SafeHorovod(nnodes=2, health_checks=[dataset_is_mounted]), plans={"*": BROKEN})
@@ -79,6 +80,7 @@ def test_one_fails_and_one_is_slow_and_all_hear_the_same_verdict(jobs):
 
 
 @pytest.mark.exhaustive(except_for=["torch"])
+@pytest.mark.slow
 def test_the_lead_fails_and_a_spare_steps_in(jobs, config):
     checked = config(nnodes=2, spares=1, health_checks=[dataset_is_mounted])
     job = jobs.start(which_pods, checked, plans={"worker-0": BROKEN})
@@ -101,6 +103,7 @@ def test_checks_that_hang_and_crash(jobs):
     assert "check crashes: its process was killed by SIGSEGV" in message
 
 
+@pytest.mark.slow
 def test_warnings_skips_and_the_platforms_checks(jobs, gpus):
     def leftovers() -> str:
         return str(os.path.exists(f"/proc/{shared('daemon').read_text()}/cwd"))
@@ -133,6 +136,7 @@ def test_a_lost_gpu_names_the_node(jobs, gpus):
 
 
 @needs_root
+@pytest.mark.slow
 def test_a_tiny_dev_shm_is_named(jobs):
     def nothing() -> int:
         return 1
@@ -150,6 +154,7 @@ def trains_until_restarted() -> str:
     return gang.gather_json(int(os.environ["HOSTNAME"].rpartition("-")[2]))
 
 
+@pytest.mark.slow
 def test_a_fatal_xid_during_the_run_brings_in_the_spare(jobs, gpus):
     plans = {"worker-1": PodPlan(env=gpus.environment)}
     job = jobs.start(trains_until_restarted, ElasticTorch(nnodes=2, spares=1), plans=plans)
@@ -172,6 +177,7 @@ def test_a_check_that_fails_during_the_run_ends_a_job_without_a_spare(jobs, gpus
     assert "Restarting" not in job.logs()  # A restart that finds no pod opens no round, so only the log would tell.
 
 
+@pytest.mark.slow
 def test_memory_drains_before_the_next_round_and_a_device_error_is_traced_to_the_gpu(jobs, gpus):
     def train() -> None:
         run = count_run()

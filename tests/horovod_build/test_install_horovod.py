@@ -63,6 +63,7 @@ def test_an_installed_horovod_is_proved_once_and_needs_no_tools(tmp_path):
     assert install_log.read_text().count("of 2: 1 + 2 = 3.0") == 2
 
 
+@pytest.mark.slow
 def test_missing_tools_are_named_before_anything_is_downloaded(tmp_path):
     result = install_horovod("--rebuild", "--cache-dir", tmp_path, PATH=str(tmp_path), CXX="", CC="")
     assert result.returncode == 1

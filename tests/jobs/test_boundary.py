@@ -62,6 +62,7 @@ def observe() -> str:
 
 @pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
 @pytest.mark.exhaustive(except_for=["horovod-forkserver", "torch-spawn"])
+@pytest.mark.slow
 def test_what_every_rank_sees(jobs, config, start_method):
     jobs.cluster_options["secrets"] = {("vault", "token"): SECRET}
     job = jobs.start(
@@ -106,6 +107,7 @@ class Data:
     nested: FlyteFile
 
 
+@pytest.mark.slow
 def test_files_and_directories_are_fetched_once_for_a_pods_ranks(jobs):
     def read(file: FlyteFile, directory: FlyteDirectory, data: Data) -> str:
         from flytekit.core.data_persistence import FileAccessProvider
@@ -147,6 +149,7 @@ class Score:
     rank: int
 
 
+@pytest.mark.slow
 def test_outputs_of_every_kind_decks_and_artifact_metadata_come_from_rank_0_once(jobs):
     preamble = """
 import pandas, torch
@@ -230,6 +233,7 @@ def test_runtime_packages_are_installed_once_for_a_pods_ranks(jobs):
     assert job.logs().count("Successfully installed") == 1
 
 
+@pytest.mark.slow
 def test_logs_have_whole_lines_one_prefix_and_a_file_for_each_rank(jobs):
     def chatter() -> None:
         gang = Gang()
@@ -261,6 +265,7 @@ def test_auto_means_one_rank_where_there_is_no_gpu(jobs):
     assert "No GPU is visible" in job.logs()
 
 
+@pytest.mark.slow
 def test_what_kubectl_exec_leaves_running_survives_a_restart(jobs):
     def train() -> bool:
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

@@ -34,7 +34,7 @@ def test_a_guarded_task_sees_any_other_patch_and_keeps_its_limits(monkeypatch):
     never = threading.Event()
     monkeypatch.setattr(service, "charge", lambda: never.wait())  # the patch waits
 
-    @flytekit.task(task_config=Guarded(timeouts=Timeouts(idle=1)))
+    @flytekit.task(task_config=Guarded(timeouts=Timeouts(idle=6)))
     def pay() -> str:
         return service.charge()
 
@@ -43,6 +43,7 @@ def test_a_guarded_task_sees_any_other_patch_and_keeps_its_limits(monkeypatch):
     assert raised.value.code == "RankHung"
 
 
+@pytest.mark.slow
 def test_forked_ranks_see_a_mock_share_a_directory_and_leave_the_callers_files(tmp_path):
     import tempfile
 

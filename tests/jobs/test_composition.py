@@ -55,6 +55,7 @@ CHILDREN = [a, b, c]
     ids=["python-task", "pytorch", "mpi"],
 )
 @pytest.mark.exhaustive(except_for=["pytorch"])
+@pytest.mark.slow
 def test_map_task_runs_its_items_side_by_side(jobs, config):
     task, code = jobs.define(times_world_size, config)
 

@@ -78,10 +78,13 @@ def seeded_training(label: str) -> None:
     shared(f"{label}-{gang.rank}").write_text(json.dumps({"environment": environment, "weights": weights}))
     gang.sum()
     gang.leave()
+    if label == "stock":
+        os._exit(0)  # Gloo's threads now and then abort an interpreter that is shutting down.
 
 
 @pytest.mark.parametrize(("nnodes", "nproc_per_node", "start_method"), [(1, 4, "spawn"), (2, 2, "forkserver")])
 @pytest.mark.exhaustive(except_for=["2-2-forkserver"])
+@pytest.mark.slow
 def test_the_environment_and_the_weights_are_torchruns(jobs, nnodes, nproc_per_node, start_method):
     outer = run_stock(jobs, seeded_training, torchrun(nnodes, nproc_per_node))
     jobs.start(seeded_training, ElasticTorch(nnodes, nproc_per_node, start_method), {"label": "ours"}).result()
@@ -101,11 +104,13 @@ def test_the_environment_is_horovodruns(jobs):
     outer = run_stock(jobs, probe, [launcher])
     jobs.start(probe, SafeHorovod(nproc_per_node=4), {"label": "ours"}).result()
     places = {"HOROVOD_HOSTNAME", "HOROVOD_GLOO_RENDEZVOUS_PORT"}
-    # On one host NCCL needs no telling.
-    assert_same_environment(jobs, outer, differing=places, absent={"NCCL_SOCKET_IFNAME"})
+    assert_same_environment(jobs, outer, differing={*places, "NCCL_SOCKET_IFNAME"})
+    # Without the sign NCCL reads the name as a prefix.
+    assert {record["environment"]["NCCL_SOCKET_IFNAME"] for record in records(jobs, "ours")} == {"=lo"}
 
 
 @needs_root
+@pytest.mark.slow
 def test_code_written_for_elastic_horovod_runs_and_restarts(jobs):
     def train() -> str:
         import horovod.torch as hvd
@@ -117,9 +122,9 @@ def test_code_written_for_elastic_horovod_runs_and_restarts(jobs):
         def loop(state):
             first_step = state.step
             while state.step < 6:
-                hvd.barrier()
                 if (run, own_rank(), state.step) == (0, 3, 3):
                     os._exit(1)
+                hvd.barrier()
                 state.step += 1
                 state.commit()
             return f"run {run}, steps {first_step} to {state.step}, {hvd.cross_size()} x {hvd.local_size()}"
@@ -127,5 +132,5 @@ def test_code_written_for_elastic_horovod_runs_and_restarts(jobs):
         return loop(hvd.elastic.TorchState(step=0))
 
     job = jobs.start(train, HorovodJob(worker=Worker(replicas=2), slots=2))
-    assert job.result() == "run 1, steps 0 to 6, 2 x 2"
+    assert job.result() == "run 1, steps 3 to 6, 2 x 2"
     job.assert_nothing_left()

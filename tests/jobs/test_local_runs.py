@@ -21,6 +21,7 @@ from toolkit import Gang
 PYFLYTE = Path(sysconfig.get_path("scripts"), "pyflyte")
 
 
+@pytest.mark.slow
 def test_a_workflow_with_files_and_a_map_task(tmp_path):
     @flytekit.task(task_config=HorovodJob(worker=Worker(replicas=2), slots=2), environment={"GREETING": "hello"})
     def describe(file: FlyteFile) -> tuple[FlyteFile, int]:

@@ -37,6 +37,7 @@ def test_two_pods(jobs, storage):
     job.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_pods_that_share_the_hosts_network(jobs, config):
     jobs.cluster_options["isolate"] = False
     job = jobs.start(placement, config(nnodes=2, nproc_per_node=2))
@@ -57,6 +58,7 @@ def test_horovod_job_leaves_no_worker(jobs):
 
 
 @needs_root
+@pytest.mark.slow
 def test_as_a_user_that_is_not_root(jobs):
     def whoami() -> str:
         return Gang().gather_json(os.getuid())

@@ -34,6 +34,7 @@ def finish_after(job, jobs, starts):
 
 
 @pytest.mark.exhaustive(except_for=["torch"])
+@pytest.mark.slow
 def test_a_crash_restarts_on_the_same_hosts_with_no_old_process_left(jobs, config):
     def train() -> float:
         run, gang = count_run(), Gang()
@@ -84,6 +85,7 @@ def test_a_killed_pod_and_then_an_evicted_one_are_replaced(jobs):
 
 @needs_root
 @pytest.mark.exhaustive(except_for=["horovod"])
+@pytest.mark.slow
 def test_a_spare_steps_in_for_a_silent_node_which_then_comes_back_harmlessly(jobs, config):
     jobs.cluster_options["storage"] = "s3" if config is SafeHorovod else "local"
     job = jobs.start(train_until_done, config(nnodes=2, spares=1, timeouts=QUICK))
@@ -115,6 +117,7 @@ def test_the_world_shrinks_within_its_range_and_grows_at_the_next_restart(jobs):
 
 @pytest.mark.parametrize("lost", ["worker-0", "worker-1"])
 @pytest.mark.exhaustive(except_for=["worker-0"])
+@pytest.mark.slow
 def test_a_silent_node_with_no_stand_in_ends_the_attempt(jobs, lost):
     job = jobs.start(train_until_done, ElasticTorch(nnodes=2, timeouts=QUICK))
     job.wait_for_log("] training", count=2)
@@ -135,6 +138,7 @@ def test_a_lead_that_starts_again_ends_the_attempt_and_flyte_retries_for_free(jo
 
 
 @needs_root
+@pytest.mark.slow
 def test_an_mpi_worker_is_replaced_and_a_lost_launcher_ends_the_attempt(jobs):
     job = jobs.start(train_until_done, HorovodJob(worker=Worker(replicas=2)))
     job.wait_for_log("] training", count=2)
@@ -164,6 +168,7 @@ def save_on_sigterm() -> int:
 
 @pytest.mark.parametrize("pod", ["worker-0", "worker-1"])
 @pytest.mark.exhaustive(except_for=["worker-1"])
+@pytest.mark.slow
 def test_sigterm_to_one_pod_lets_all_ranks_save_and_is_no_success(jobs, pod):
     config = ElasticTorch(nnodes=2, nproc_per_node=2, max_restarts=0, timeouts=Timeouts(shutdown=10))
     job = jobs.start(save_on_sigterm, config)
@@ -192,6 +197,7 @@ def test_an_error_stands_when_another_pod_then_gets_sigterm(jobs):
     assert "raised ValueError: first" in job.error().message
 
 
+@pytest.mark.slow
 def test_losing_a_pod_whose_ranks_have_finished_does_not_disturb_rank_0(jobs):
     def train() -> int:
         if Gang().rank == 0:

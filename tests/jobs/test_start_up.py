@@ -52,6 +52,7 @@ def test_no_dns_unlike_interfaces_a_decoy_bridge_and_a_taken_port(jobs, config):
 
 
 @needs_root
+@pytest.mark.slow
 def test_an_mpi_launcher_waits_for_a_late_worker_and_says_so(jobs):
     job = jobs.start(pod_of_each_rank, HorovodJob(worker=Worker(replicas=2)), plans={"worker-0": HELD})
     job.pod("launcher").wait_for_log(r"Waiting for \S+worker-0 \(no sign of it")
@@ -60,6 +61,7 @@ def test_an_mpi_launcher_waits_for_a_late_worker_and_says_so(jobs):
 
 
 @needs_root
+@pytest.mark.slow
 def test_the_startup_limit_names_each_missing_pod_and_its_last_step(jobs):
     config = ElasticTorch(nnodes=3, timeouts=Timeouts(startup=20, node_lost=6))
     job = jobs.start(pod_of_each_rank, config, plans={"*": HELD})
@@ -79,6 +81,7 @@ def test_a_lead_that_never_comes(jobs):
     assert "worker-0, the job's lead, did not start" in error.message
 
 
+@pytest.mark.slow
 def test_a_range_starts_without_a_pod_that_misses_the_last_call(jobs):
     config = ElasticTorch(nnodes="1:2", rdzv_configs={"last_call_timeout": 1})
     assert jobs.start(pod_of_each_rank, config, plans={"worker-1": HELD}).result() == "0"

@@ -24,6 +24,7 @@ def assert_headline(error, *parts):
 
 
 @pytest.mark.exhaustive(except_for=["horovod"])
+@pytest.mark.slow
 def test_a_raising_rank_ends_the_job_whatever_the_others_do(jobs, config):
     def train() -> float:
         gang = Gang()
@@ -55,6 +56,7 @@ def test_a_raising_rank_ends_the_job_whatever_the_others_do(jobs, config):
     [(SafeHorovod, {"storage": "s3"}), (ElasticTorch, {"error_aggregation": True})],
     ids=["horovod-s3", "torch-aggregated"],
 )
+@pytest.mark.slow
 def test_bystanders_that_fail_first_and_by_their_own_clock_are_not_blamed(jobs, config, cluster_options):
     def train() -> float:
         gang = Gang()
@@ -151,6 +153,7 @@ def test_a_rank_that_returns_early_is_named(jobs, config):
     assert len(job.rounds()) == 1
 
 
+@pytest.mark.slow
 def test_what_ranks_leave_running_is_waited_for_unless_nothing_can_wake_it(jobs):
     def train() -> int:
         import concurrent.futures
@@ -184,6 +187,7 @@ def test_what_ranks_leave_running_is_waited_for_unless_nothing_can_wake_it(jobs)
 
 
 @pytest.mark.parametrize("left", ["its thread 'uploader'", "its exit handlers"])
+@pytest.mark.slow
 def test_what_has_to_be_killed_after_the_return_fails_the_task_by_name(jobs, left):
     def train(left: str) -> int:
         def upload():
@@ -201,6 +205,7 @@ def test_what_has_to_be_killed_after_the_return_fails_the_task_by_name(jobs, lef
 
 
 @needs_root
+@pytest.mark.slow
 def test_a_full_disk_changes_no_limit_and_no_class_and_is_mentioned(jobs):
     def train() -> None:
         import contextlib
@@ -242,6 +247,7 @@ def test_an_output_of_the_wrong_type_is_a_system_error_as_in_a_plain_task(jobs):
     assert_headline(error, "rank 0", "Failed to convert outputs")
 
 
+@pytest.mark.slow
 def test_a_recoverable_error_restarts_in_place_and_then_costs_a_retry(jobs):
     def train() -> int:
         run = count_run()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import flytekit
+import pytest
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 
@@ -28,6 +29,7 @@ class Result:
     file: FlyteFile
 
 
+@pytest.mark.slow
 def test_slower_ranks_threads_exit_handlers_and_children_all_get_their_say(jobs):
     def train() -> Result:
         def write(name, text="whole"):
@@ -95,6 +97,7 @@ def test_a_generator_runs_to_its_end_on_every_rank(jobs):
     assert (jobs.shared / "ended-1").exists()
 
 
+@pytest.mark.slow
 def test_rank_0_that_returns_early_with_a_file_is_named_and_does_not_wait_for_the_others(jobs):
     def train() -> FlyteFile:
         gang = Gang()

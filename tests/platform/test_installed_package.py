@@ -36,6 +36,7 @@ def borrow_dependencies(packages):
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
 @pytest.mark.exhaustive(except_for=["wheel"])
+@pytest.mark.slow
 def test_it_runs_the_main_job(source, request, tmp_path):
     python, packages = install(request.getfixturevalue(source), tmp_path / "env")
     job = subprocess.run([python, INSTALLED_JOB, "1"], cwd=tmp_path, capture_output=True, text=True)

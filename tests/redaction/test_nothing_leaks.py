@@ -5,6 +5,7 @@ import os
 
 import flytekit
 import psutil
+import pytest
 
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod
 from harness import needs_root
@@ -50,6 +51,7 @@ def test_no_stored_file_holds_a_secret(jobs):
 
 
 @needs_root
+@pytest.mark.slow
 def test_a_task_of_one_pod_listens_on_loopback_only(jobs, config):
     def train() -> str:
         Gang().sum()

@@ -32,6 +32,7 @@ def statsd():
         yield server
 
 
+@pytest.mark.slow
 def test_a_crash_that_was_survived_is_in_the_report_the_lines_the_counters_and_the_deck(jobs, stored, statsd):
     def train() -> int:
         gang, run = Gang(), count_run()
@@ -146,6 +147,7 @@ def test_report_only_says_what_it_would_have_killed(jobs, stored):
     assert "What report_only left alone" in deck
 
 
+@pytest.mark.slow
 def test_a_survivor_completes_the_report_of_a_lost_lead(jobs, stored):
     def train() -> None:
         Gang().sum()
