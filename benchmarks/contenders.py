@@ -192,9 +192,9 @@ class Run:
         lines = (self.directory / "events").read_text().split("\n")[:-1]
         return [event for event in map(json.loads, lines) if event["event"] == kind]
 
-    def wait_for(self, kind, count, limit=60 * TIME_SCALE):
+    def wait_for(self, kind, count, timeout=60 * TIME_SCALE):
         """The last of `count` such events."""
-        deadline = time.monotonic() + limit
+        deadline = time.monotonic() + timeout
         while True:
             over = time.monotonic() > deadline or all(pod.poll() is not None for pod in self.pods)
             if len(events := self.events(kind)) >= count:

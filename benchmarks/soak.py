@@ -99,9 +99,9 @@ def ranks_alive(job):
 
 def soak(jobs, seed, faults, injected):
     chance = random.Random(seed)
-    limits = Timeouts(hang=4, node_lost=4, shutdown=4)
+    timeouts = Timeouts(hang=4, node_lost=4, shutdown=4)
     config = (ElasticTorch, SafeHorovod)[seed % 2](
-        nnodes=2, nproc_per_node=2, spares=1, max_restarts=99, timeouts=limits
+        nnodes=2, nproc_per_node=2, spares=1, max_restarts=99, timeouts=timeouts
     )
     job = jobs.start(train, config)
     lead = job.pod("worker-0")
@@ -118,7 +118,7 @@ def soak(jobs, seed, faults, injected):
                 pod.reconnect()
         job.wait_for_log("] under way", count=number + 1)
         if fault == "pod silent":
-            time.sleep(limits.node_lost)  # By then the pod that was cut off has given up its own ranks.
+            time.sleep(timeouts.node_lost)  # By then the pod that was cut off has given up its own ranks.
         assert ranks_alive(job) == [f"rank-{rank}" for rank in range(WORLD_SIZE)], f"after {fault}: {ranks_alive(job)}"
     if ending is None:
         (jobs.shared / "done").touch()

@@ -85,7 +85,7 @@ def test_endless_events_do_not_keep_the_job(monkeypatch):
 
 def test_the_lead_exits_within_its_grace_period(monkeypatch):
     lead = Lead(monkeypatch, [0])
-    lead.pod.exit_timing.sigterm_at = 2 - settings().limits.shutdown - VERDICT_TIME
+    lead.pod.exit_timing.sigterm_at = 2 - settings().timeouts.shutdown - VERDICT_TIME
     assert lead.exits_after().expected < 1
 
 
@@ -95,6 +95,6 @@ def test_pods_that_are_not_cleared_take_turns():
 
 
 def test_sigterm_ends_the_wait_for_a_turn_but_is_an_event_itself():
-    grace = settings().limits.shutdown + VERDICT_TIME
+    grace = settings().timeouts.shutdown + VERDICT_TIME
     assert turn(ExitTiming(sigterm_at=2, verdict_at=0), settings(), 9) == 2 + QUIET_TIME
     assert turn(ExitTiming(sigterm_at=0, verdict_at=grace - 3), settings(), 9) < grace - 1

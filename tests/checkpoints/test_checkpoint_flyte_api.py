@@ -14,14 +14,16 @@ from flytekit.exceptions.user import FlyteRecoverableException
 from flytekitplugins.multigpu.adapters.flyte1.checkpoint import RankCheckpoint
 from flytekitplugins.multigpu.checkpoints.core.attempts import Attempt
 from flytekitplugins.multigpu.checkpoints.core.format import root_of
-from flytekitplugins.multigpu.settings.timeouts import Limits
+from flytekitplugins.multigpu.settings.timeouts import ResolvedTimeouts
 
 
 @pytest.fixture
 def checkpoint_of(tmp_path):
     def make(attempt=0, round=0, rank=0):
         place = Attempt(f"{tmp_path}/attempt-{attempt}", f"{tmp_path}/attempt-{attempt - 1}" if attempt else None)
-        assignment = SimpleNamespace(round=round, rank=rank, pod="pod", directory=str(tmp_path), limits=Limits())
+        assignment = SimpleNamespace(
+            round=round, rank=rank, pod="pod", directory=str(tmp_path), timeouts=ResolvedTimeouts()
+        )
         return RankCheckpoint(place, assignment)
 
     return make
@@ -111,5 +113,5 @@ def test_a_damaged_save_is_an_error_and_stays_stored(tmp_path, checkpoint_of, te
 
 def test_what_the_first_release_saved_through_flytes_api_is_read(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("first_release"), tmp_path / "store"))
-    assignment = SimpleNamespace(round=0, pod="pod", directory=str(tmp_path), limits=Limits())
+    assignment = SimpleNamespace(round=0, pod="pod", directory=str(tmp_path), timeouts=ResolvedTimeouts())
     assert RankCheckpoint(Attempt("raw-2", "raw-1"), assignment).read() == b"flyte"

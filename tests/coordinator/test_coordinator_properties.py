@@ -12,12 +12,12 @@ from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.protocol.failure import ROLES, Failure
 from simulation import HELD, SimulatedPod, Simulation
 
-LIMITS = {"timeouts": Timeouts(startup=60, node_lost=8), "max_restarts": 2}
+TIMEOUTS = {"timeouts": Timeouts(startup=60, node_lost=8), "max_restarts": 2}
 CONFIGS = [
-    ElasticTorch(nproc_per_node=2, **LIMITS),
-    ElasticTorch(nnodes="1:3", **LIMITS),
-    SafeHorovod(nnodes=2, nproc_per_node=2, spares=1, **LIMITS),
-    HorovodJob(worker=Worker(replicas=2), **LIMITS),
+    ElasticTorch(nproc_per_node=2, **TIMEOUTS),
+    ElasticTorch(nnodes="1:3", **TIMEOUTS),
+    SafeHorovod(nnodes=2, nproc_per_node=2, spares=1, **TIMEOUTS),
+    HorovodJob(worker=Worker(replicas=2), **TIMEOUTS),
 ]
 any_pod = st.integers(0, 11)
 
@@ -206,7 +206,7 @@ class Job(RuleBasedStateMachine):
     def teardown(self):
         """No wait is without a deadline: whatever state the job is in, it ends once its ranks do."""
         if hasattr(self, "job"):
-            self.job.run_until(lambda: self.job.finish_ranks(self.files) or self.job.finishes, limit=600)
+            self.job.run_until(lambda: self.job.finish_ranks(self.files) or self.job.finishes, timeout=600)
             self.there_is_at_most_one_verdict()
             self.success_means_that_every_rank_finished()
 

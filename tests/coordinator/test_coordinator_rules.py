@@ -122,7 +122,7 @@ def test_a_lead_without_the_code_still_leads_the_others():
     job.pods[0].say(m.Unfit(Failure("BundleError", "the disk is full")))
     job.arrive(1)
     job.arrive(2)
-    job.run_until(lambda: job.starts, limit=5)
+    job.run_until(lambda: job.starts, timeout=5)
     assert job.members(0) == [1, 2]
 
 
@@ -153,7 +153,7 @@ def test_ten_minutes_without_the_store_do_not_count_against_a_replacement():
         job.crash(1)
     outage(patient, 600)
     patient.arrive(1)
-    patient.run_until(lambda: 1 in patient.starts, limit=5)
+    patient.run_until(lambda: 1 in patient.starts, timeout=5)
     outage(endless, 900)
     assert (patient.verdicts, endless.verdicts[0].failure.code) == ([], "NodeLost")
 

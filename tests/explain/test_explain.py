@@ -103,12 +103,12 @@ def test_each_setting_names_its_source(explained):
 
 
 def test_the_time_to_a_verdict(explained):
-    limits = "startup=100, hang=10, collective=200, idle=50, node_lost=7, shutdown=3"
-    document = explained(f"SafeHorovod(nnodes=2, max_restarts=1, timeouts=Timeouts({limits}))")
+    timeouts = "startup=100, hang=10, collective=200, idle=50, node_lost=7, shutdown=3"
+    document = explained(f"SafeHorovod(nnodes=2, max_restarts=1, timeouts=Timeouts({timeouts}))")
     times = [(row["noticed_seconds"], row["verdict_seconds"]) for row in document["deadlines"]]
     assert times == [(100, 100), (7, 17), (10, 26), (200, 203), (50, 106)]
     assert document["worst_case_seconds"] == 2 * (100 + 200 + 3 + 60) + 5
-    assert explained(f"SafeHorovod(timeouts=Timeouts({limits}, total=60))")["worst_case_seconds"] == 68
+    assert explained(f"SafeHorovod(timeouts=Timeouts({timeouts}, total=60))")["worst_case_seconds"] == 68
     assert explained("SafeHorovod(report_only=True)")["worst_case_seconds"] is None
 
 

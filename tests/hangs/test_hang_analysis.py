@@ -17,9 +17,9 @@ from flytekitplugins.multigpu.protocol import wire
 from flytekitplugins.multigpu.protocol.actions import Log, ReportAction, Send
 from flytekitplugins.multigpu.protocol.messages import PodAssignment
 from flytekitplugins.multigpu.settings.platform import resolve
-from flytekitplugins.multigpu.settings.timeouts import Limits
+from flytekitplugins.multigpu.settings.timeouts import ResolvedTimeouts
 
-LIMITS = Limits()
+TIMEOUTS = ResolvedTimeouts()
 
 
 def nccl(enqueued, completed, group="world", members="", still=400):
@@ -31,9 +31,9 @@ def ranked(*states):
     return [replace(state, rank=rank) for rank, state in enumerate(states)]
 
 
-def verdict(*states, limits=LIMITS):
-    finding = assess(ranked(*states), limits)
-    return (finding.limit_name, finding.cause, finding.culprits) if finding.overdue else None
+def verdict(*states, timeouts=TIMEOUTS):
+    finding = assess(ranked(*states), timeouts)
+    return (finding.timeout_name, finding.cause, finding.culprits) if finding.overdue else None
 
 
 def receiving(peer):
@@ -106,18 +106,18 @@ def test_a_collective_that_is_queued_behind_another_groups_is_not_the_networks_f
 
 
 def test_equal_limits_leave_an_idle_rank_a_hang():
-    limits = Limits(hang=300, collective=300)
-    assert verdict(nccl(5, 4, still=300), replace(IDLE, quiet=299), limits=limits) is None
-    assert verdict(nccl(5, 4, still=301), replace(IDLE, quiet=300), limits=limits)[0] == "hang"
+    timeouts = ResolvedTimeouts(hang=300, collective=300)
+    assert verdict(nccl(5, 4, still=300), replace(IDLE, quiet=299), timeouts=timeouts) is None
+    assert verdict(nccl(5, 4, still=301), replace(IDLE, quiet=300), timeouts=timeouts)[0] == "hang"
 
 
 @pytest.mark.parametrize("wait", [Wait("join", "hvd.init"), Wait("call", "all_reduce", spins="cpu")])
 def test_a_rank_that_has_not_joined_has_until_startup_and_longer_if_it_works(wait):
-    limits = Limits(startup=500)
+    timeouts = ResolvedTimeouts(startup=500)
 
     def after(seconds, quiet):
         waiter = RankState(0, seconds, seconds, waits=(wait,), joined=wait.kind == "call")
-        return verdict(waiter, RankState(0, seconds, quiet, joined=False), limits=limits)
+        return verdict(waiter, RankState(0, seconds, quiet, joined=False), timeouts=timeouts)
 
     assert [after(499, 499), after(1799, 1)] == [None, None]
     assert [after(501, 400), after(1801, 1)] == [("startup", "absent", (1,)), ("startup", "working", (1,))]

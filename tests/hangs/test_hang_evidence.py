@@ -24,7 +24,7 @@ from flytekitplugins.multigpu.settings.platform import resolve
 @pytest.fixture
 def open_now(tmp_path, monkeypatch):
     monkeypatch.setenv(sections.DIRECTORY_VARIABLE, str(tmp_path))
-    return lambda: sorted((section.name, section.limit) for section in sections.open_sections(tmp_path))
+    return lambda: sorted((section.name, section.timeout) for section in sections.open_sections(tmp_path))
 
 
 def test_sections_nest_decorate_and_close_on_an_exception(open_now):

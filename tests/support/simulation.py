@@ -158,11 +158,11 @@ class Simulation:
             if self.unstored:
                 self.carry_out(self.coordinator.stored(self.now, self.unstored.pop()))
 
-    def run_until(self, condition, limit=4000):
-        deadline = self.now + limit
+    def run_until(self, condition, timeout=4000):
+        deadline = self.now + timeout
         self.settle()
         while not condition():
-            assert self.now < deadline, f"still waiting after {limit} virtual seconds: {self.log[-3:]}"
+            assert self.now < deadline, f"still waiting after {timeout} virtual seconds: {self.log[-3:]}"
             self.tick()
             self.settle()
 

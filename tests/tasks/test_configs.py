@@ -98,7 +98,7 @@ def test_horovod_job_refusals(fields, complaint):
     [({"timeout": 900, "join_timeout": 600}, 900), ({"read_timeout": 60}, 1800), ({"read_timeout": "4000"}, 4000)],
 )
 def test_rendezvous_waits_become_the_startup_limit(rdzv_configs, startup):
-    assert resolve(ElasticTorch(rdzv_configs=rdzv_configs).request(), {}).limits.startup == startup
+    assert resolve(ElasticTorch(rdzv_configs=rdzv_configs).request(), {}).timeouts.startup == startup
 
 
 @pytest.mark.parametrize(("key", "instead"), [("keep_alive_interval", "node_lost"), ("is_host", "join_timeout")])
@@ -143,7 +143,7 @@ def in_force(config=None, **variables):
     ],
 )
 def test_durations_as_people_type_them(text, seconds):
-    assert in_force(TIMEOUT_IDLE=text).limits.idle == seconds
+    assert in_force(TIMEOUT_IDLE=text).timeouts.idle == seconds
 
 
 @pytest.mark.parametrize(("text", "value"), [("true", True), ("1", True), ("Yes", True), ("OFF", False), ("0", False)])
@@ -177,16 +177,16 @@ def test_an_unknown_variable_gets_the_nearest_name(typo, meant):
 def test_the_author_wins_over_the_platform_even_with_the_default_value():
     platform = {"MAX_RESTARTS": "7", "TIMEOUT_HANG": "120", "REPORT_ONLY": "1", "START_METHOD": "spawn"}
     fleet = in_force(ElasticTorch(), **platform)
-    assert (fleet.max_restarts, fleet.limits.hang, fleet.report_only, fleet.start_method) == (7, 120, True, "spawn")
+    assert (fleet.max_restarts, fleet.timeouts.hang, fleet.report_only, fleet.start_method) == (7, 120, True, "spawn")
     chosen = ElasticTorch(max_restarts=3, timeouts=Timeouts(hang=300), report_only=False, start_method="forkserver")
     own = in_force(chosen, **platform)
-    assert (own.max_restarts, own.limits.hang, own.report_only, own.start_method) == (3, 300, False, "forkserver")
+    assert (own.max_restarts, own.timeouts.hang, own.report_only, own.start_method) == (3, 300, False, "forkserver")
 
 
 def test_defaults_give_way():
-    assert in_force(SafeHorovod(timeouts=Timeouts(hang=3600))).limits.collective == 3600
-    assert in_force(SafeHorovod(timeouts=Timeouts(collective=60)), TIMEOUT_HANG="100").limits.hang == 60
-    assert in_force(SafeHorovod(timeouts=Timeouts(hang="off"))).limits.collective == 1800
+    assert in_force(SafeHorovod(timeouts=Timeouts(hang=3600))).timeouts.collective == 3600
+    assert in_force(SafeHorovod(timeouts=Timeouts(collective=60)), TIMEOUT_HANG="100").timeouts.hang == 60
+    assert in_force(SafeHorovod(timeouts=Timeouts(hang="off"))).timeouts.collective == 1800
 
 
 def modules_after(code):

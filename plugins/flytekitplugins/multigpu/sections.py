@@ -78,7 +78,7 @@ class OpenSection:
     thread: int
     serial: int
     name: str
-    limit: float
+    timeout: float
 
 
 def open_sections(directory: Path) -> Iterator[OpenSection]:
@@ -89,5 +89,5 @@ def open_sections(directory: Path) -> Iterator[OpenSection]:
         return
     for file_name in names:
         with contextlib.suppress(ValueError):
-            pid, thread, serial, limit, label = os.fsencode(file_name).decode(errors="ignore").split(" ", 4)
-            yield OpenSection(int(pid), int(thread), int(serial), unquote(label), float(limit))
+            pid, thread, serial, timeout, label = os.fsencode(file_name).decode(errors="ignore").split(" ", 4)
+            yield OpenSection(int(pid), int(thread), int(serial), unquote(label), float(timeout))

@@ -18,4 +18,6 @@ class ExitTiming:
 
     def last_moment(self, settings: Settings) -> float:
         """Just inside the grace period."""
-        return math.inf if self.sigterm_at is None else self.sigterm_at + settings.limits.shutdown + VERDICT_TIME - 1.5
+        return (
+            math.inf if self.sigterm_at is None else self.sigterm_at + settings.timeouts.shutdown + VERDICT_TIME - 1.5
+        )

@@ -29,13 +29,13 @@ class Follower:
     def __init__(self, pod: Pod, runner: RoundRunner) -> None:
         self._pod = pod
         self._runner = runner
-        self._limits = pod.settings.limits
+        self._timeouts = pod.settings.timeouts
         self._began = time.monotonic()
         self._link: Link | None = None
         self._last_heard = -math.inf
         self._record: LeadRecord | None = None
         self._record_found = asyncio.Event()
-        self._lease = LeadLease(self._limits, pod.identity.index, time.monotonic())
+        self._lease = LeadLease(self._timeouts, pod.identity.index, time.monotonic())
         self._outage = Outage("learn whether the lead lives")
         self._note = ""
         self._obstacle = "it has not started"
@@ -96,7 +96,7 @@ class Follower:
             self._last_heard = min(now, self._last_heard + max(0.0, now - before - 2 * interval))
             self._runner.beat()
             self._give_notice(now)
-            if self._link and now - self._last_heard > self._limits.node_lost:
+            if self._link and now - self._last_heard > self._timeouts.node_lost:
                 self._link.abort()
             elif self._link is None and self._runner.leaving:
                 await self._runner.stop(m.StopReason.PREEMPTED)
@@ -104,7 +104,7 @@ class Follower:
                 return
 
     def _in_contact(self, now: float) -> bool:
-        return self._link is not None and now - self._last_heard < self._limits.node_lost / 3
+        return self._link is not None and now - self._last_heard < self._timeouts.node_lost / 3
 
     def _give_notice(self, now: float) -> None:
         """Apart from `_watch_store`, which stalls when the pod is cut off from the blob store too."""
@@ -132,7 +132,7 @@ class Follower:
         self._next_notice = math.inf
         await self._pod.attempt_store.publish(verdict)
         stopping = self._runner.stop(m.StopReason.FAILED if verdict.failure else m.StopReason.FINISHED)
-        await asyncio.wait([stopping], timeout=self._limits.shutdown + VERDICT_TIME)
+        await asyncio.wait([stopping], timeout=self._timeouts.shutdown + VERDICT_TIME)
         while self._pod.unfinished_work and not stopping.done():
             await asyncio.wait([stopping], timeout=VERDICT_TIME)
         await self._pod.listener.sign_off(verdict)

@@ -38,13 +38,13 @@ class Lead:
         self._coordinator = Coordinator(
             pod.settings, pod.identity.hello(LOOPBACK, LOOPBACK), time.monotonic(), pod.name_of
         )
-        self._write_interval = write_interval(pod.settings.limits.node_lost)
+        self._write_interval = write_interval(pod.settings.timeouts.node_lost)
         self._store_answered_at = time.monotonic()
         self._outage = Outage("show other pods that the lead lives")
 
     async def run(self) -> None:
         pod = self._pod
-        log.info(f"Limits: {pod.settings.limits}. Restarts in place: at most {pod.settings.max_restarts}.")
+        log.info(f"Limits: {pod.settings.timeouts}. Restarts in place: at most {pod.settings.max_restarts}.")
         log.info(worst_case(pod.settings))
         if not pod.cluster.is_one_pod and not await self._open_to_pods():
             await ending.settle_and_exit(pod, m.Verdict(diagnoses.lead_lost(pod.identity.name, "it started again")))

@@ -108,7 +108,7 @@ def _assemble(job: JobRequest, invocation: Invocation, cluster: Cluster) -> tupl
     environment = {name: value for name, value in os.environ.items() if name not in invocation.agent_only_variables}
     spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
     storage = Storage(spawner)
-    attempt_store = AttemptStore(storage, invocation.output_prefix, settings.limits.node_lost)
+    attempt_store = AttemptStore(storage, invocation.output_prefix, settings.timeouts.node_lost)
     logs = _log_directory(settings, identity, directory)
     loop = asyncio.get_running_loop()
     pod = Pod(
@@ -148,7 +148,7 @@ def _handle_signals(pod: Pod, runner: RoundRunner) -> None:
         if not runner.leaving:
             pod.exit_timing.sigterm_at = time.monotonic()
             runner.leave()
-            last_moment = pod.settings.limits.shutdown + VERDICT_TIME - 1
+            last_moment = pod.settings.timeouts.shutdown + VERDICT_TIME - 1
             loop.call_later(last_moment, ending.exit_without_verdict, pod, "its grace period is over")
 
     def caller_is_gone() -> None:

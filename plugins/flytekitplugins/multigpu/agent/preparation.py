@@ -94,7 +94,7 @@ async def _install_bundle(pod: Pod) -> Installed | None:
     if fast_execute is None:
         return None
     pod.step = Step.FETCHING_CODE
-    uri, destination, timeout = fast_execute.uri, fast_execute.dest_dir or "", pod.settings.limits.startup
+    uri, destination, timeout = fast_execute.uri, fast_execute.dest_dir or "", pod.settings.timeouts.startup
     try:
         answer = await ride_out_async(
             lambda: pod.storage.call("install", uri, destination, timeout=timeout), Outage("fetch the task's code")

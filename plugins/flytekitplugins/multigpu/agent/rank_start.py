@@ -39,7 +39,7 @@ async def _import_once(pod: Pod, rank_variables: tuple[str, ...], *, fresh: bool
     request = LoadTask(pod.invocation.task_command, rank_variables)
     try:
         obstacle = await asyncio.wait_for(
-            pod.spawner.start_task_server(request, pod.code_environment, fresh=fresh), pod.settings.limits.startup
+            pod.spawner.start_task_server(request, pod.code_environment, fresh=fresh), pod.settings.timeouts.startup
         )
     except asyncio.TimeoutError:  # A rank that hangs there too is diagnosed.
         pod.spawner.task_server, obstacle = None, "its import has outlasted `startup`"

@@ -65,7 +65,7 @@ class RankGroup:
                     directory=str(rank.directory),
                     pod_directory=str(pod.directory),
                     shares_pod=start.assignment.slots > 1,
-                    limits=pod.settings.limits,
+                    timeouts=pod.settings.timeouts,
                     report_only=pod.settings.report_only,
                     has_checkpoints=pod.invocation.checkpoints is not None,
                 )

@@ -76,7 +76,7 @@ class RoundRunner:
 
     def leave(self) -> None:
         self.leaving = True
-        self._pod.leave_deadline = time.monotonic() + self._pod.settings.limits.shutdown
+        self._pod.leave_deadline = time.monotonic() + self._pod.settings.timeouts.shutdown
         self._pod.send(m.Leaving())
         self.stop(m.StopReason.PREEMPTED)
 
@@ -132,7 +132,7 @@ class RoundRunner:
             self._pod.send(m.DiskFull(self._full_disk))
 
     async def _stop(self, stop_reason: m.StopReason) -> None:
-        deadline = time.monotonic() + self._pod.settings.limits.shutdown
+        deadline = time.monotonic() + self._pod.settings.timeouts.shutdown
         await asyncio.gather(*self._starting, return_exceptions=True)
         self._starting.clear()
         group, self._group = self._group, None

@@ -61,9 +61,9 @@ def command(
         raise click.UsageError(f"--skip: {complaints[0]}")
     checks = [*catalogue.BUILT_IN, *custom]
     wanted = [check for check in checks if not is_skipped(check.name, (*settings.skip_checks, *skips))]
-    limit = timeout or settings.check_timeout
-    context = Context(ranks=ranks or 0, blob_prefix=blob_store, settle_timeout=min(Context.settle_timeout, limit / 2))
-    found = dict(zip(wanted, asyncio.run(_run(wanted, context, limit, settings.limits.startup / 2)), strict=True))
+    timeout = timeout or settings.check_timeout
+    context = Context(ranks=ranks or 0, blob_prefix=blob_store, settle_timeout=min(Context.settle_timeout, timeout / 2))
+    found = dict(zip(wanted, asyncio.run(_run(wanted, context, timeout, settings.timeouts.startup / 2)), strict=True))
     findings = [found.get(check) or Finding("skipped", "as asked", check=check.name) for check in checks]
     status = max((finding.status for finding in findings), key=STATUSES.index)
     if as_json:
@@ -75,11 +75,11 @@ def command(
     raise SystemExit(int(status == "fail" or (strict and status == "warn")))
 
 
-async def _run(checks: list[CheckSpec], context: Context, limit: float, load_timeout: float) -> list[Finding]:
+async def _run(checks: list[CheckSpec], context: Context, timeout: float, load_timeout: float) -> list[Finding]:
     tree = ProcessTree()
     import_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.getcwd()]))
     runner = CheckRunner(
-        Spawner(tree, os.environ), limit, load_timeout, code_environment={"PYTHONPATH": import_path}, quiet=True
+        Spawner(tree, os.environ), timeout, load_timeout, code_environment={"PYTHONPATH": import_path}, quiet=True
     )
     try:
         return await runner.run(checks, context)

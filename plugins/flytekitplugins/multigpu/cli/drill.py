@@ -54,7 +54,7 @@ def command(
     # A frozen pod cannot notice that the drill has gone, so the drill must live to end it.
     handlers = {n: signal.signal(n, lambda n, _: sys.exit(128 + n)) for n in (signal.SIGTERM, signal.SIGHUP)}
     try:
-        chosen = plan.make(loaded, fault, limit=limit, checkpoint_timeout=patience, to_end=to_end)
+        chosen = plan.make(loaded, fault, timeout=limit, checkpoint_timeout=patience, to_end=to_end)
         literals = inputs.parse(loaded, pairs)
         directory = Path(tempfile.mkdtemp(prefix="multigpu-drill-"))
         say(f"Starting {loaded.name}. Its output goes to {directory / 'log'}")

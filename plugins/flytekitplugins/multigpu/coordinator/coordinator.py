@@ -34,7 +34,7 @@ class Coordinator:
         self, settings: Settings, lead: m.Hello, now: float, name_of: Callable[[int], str] = "number {}".format
     ) -> None:
         self._settings = settings
-        self._total_at = now + settings.limits.total
+        self._total_at = now + settings.timeouts.total
         self._last_tick = now
         self.roster = Roster(settings.job, lead.index, name_of)
         self.roster.add(lead, now)
@@ -134,15 +134,15 @@ class Coordinator:
         return self._drain() if isinstance(message, m.Heartbeat) else self._advance(now)
 
     def tick(self, now: float) -> list[Action]:
-        limit = self._settings.limits.node_lost
+        timeout = self._settings.timeouts.node_lost
         # While the lead itself was not running it could hear nobody, and that is not the others' silence.
         stalled = max(0.0, now - self._last_tick - 2 * self._settings.beat_interval)
         self._last_tick = now
         for member in list(self.roster.members.values()):
             member.last_heard = min(now, member.last_heard + stalled)
-            if now - member.last_heard > limit and member is not self.roster.lead:
+            if now - member.last_heard > timeout and member is not self.roster.lead:
                 self._actions.append(Disconnect(member.index))
-                self._remove(now, member, f"it has been silent for {format_duration(limit)}")
+                self._remove(now, member, f"it has been silent for {format_duration(timeout)}")
         if self._round:
             self._tick_round(now, self._round)
         if self._forming and now >= self._next_notice:
@@ -150,7 +150,7 @@ class Coordinator:
             self._next_notice = now + min(max(now - self._forming.began, _FIRST_WAITING_NOTICE), _LONGEST_NOTICE_GAP)
         if now >= self._total_at and not (self._round and self._round.watch):
             waiting = [self._forming.describe(now)] if self._forming else []
-            self._conclude(now, diagnoses.task_timeout(self._settings.limits.total).noting(*waiting))
+            self._conclude(now, diagnoses.task_timeout(self._settings.timeouts.total).noting(*waiting))
         return self._advance(now)
 
     def _on_ready(self, now: float, member: Member, ready: m.Ready) -> None:
@@ -239,9 +239,9 @@ class Coordinator:
     def _tick_round(self, now: float, round: CurrentRound) -> None:
         if round.state is RoundState.RUNNING and round.watch and round.failure is None:
             self._actions += round.watch.tick(now)
-        elif round.state is RoundState.OPENING and now >= round.began + self._settings.limits.startup:
+        elif round.state is RoundState.OPENING and now >= round.began + self._settings.timeouts.startup:
             rendezvous_host = self.roster.members[round.rendezvous_host]
-            round.fail(diagnoses.rendezvous_timeout(rendezvous_host, self._settings.limits.startup), now)
+            round.fail(diagnoses.rendezvous_timeout(rendezvous_host, self._settings.timeouts.startup), now)
         elif now >= round.stop_deadline:
             for member in (self.roster.members[index] for index in sorted(round.stopping)):
                 member.unfit = diagnoses.node_lost(member, (), "its ranks outlived SIGKILL, as on a wedged GPU")
@@ -283,7 +283,7 @@ class Coordinator:
                 round.fail_by_hang(round.watch.failure, now)
             elif round.failure is None and (objection := self._leftovers.objection(now)):
                 round.fail(objection, now)
-            if round.cause_is_known(now, self._settings.limits.shutdown):
+            if round.cause_is_known(now, self._settings.timeouts.shutdown):
                 self._stop_round(now, m.StopReason.FAILED)
         if round.state is not RoundState.STOPPING or round.stopping:
             return
@@ -360,7 +360,7 @@ class Coordinator:
             return
         round.stop_reason = stop_reason
         round.stopping = {*round.assignments, round.rendezvous_host} & self.roster.members.keys()
-        round.stop_deadline = now + self._settings.limits.shutdown + KILL_TIMEOUT
+        round.stop_deadline = now + self._settings.timeouts.shutdown + KILL_TIMEOUT
         if failure := round.diagnosis():
             self._actions.append(Diagnosed(failure))
         stop = m.Stop(round.number, stop_reason, failure.rank if failure else None)

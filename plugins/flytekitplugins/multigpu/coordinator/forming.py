@@ -42,7 +42,7 @@ class Forming:
             # Every second of a restart is paid on all the other GPUs, so it waits only for pods that are nearly there.
             awaited = [] if full else [index for index in awaited if index in self._roster.members]
         deadline = min(
-            self._last_arrival + self._settings.last_call, self._counted_from + self._settings.limits.startup
+            self._last_arrival + self._settings.last_call, self._counted_from + self._settings.timeouts.startup
         )
         return chosen if not awaited or now >= deadline else None
 
@@ -54,19 +54,19 @@ class Forming:
 
     def failure(self, now: float) -> Failure | None:
         """Why the job cannot form, once that is certain."""
-        job, limits = self._settings.job, self._settings.limits
+        job, timeouts = self._settings.job, self._settings.timeouts
         hosts = self._roster.hosts()
         unfit = [member.unfit for member in hosts if member.unfit]
         if job.pods - len(unfit) < job.min_pods:
             return unfit[0]
         in_sight = sum(not member.unfit and not member.leaving for member in hosts)
-        if self.after and in_sight < job.min_pods and now >= self._counted_from + limits.node_lost:
+        if self.after and in_sight < job.min_pods and now >= self._counted_from + timeouts.node_lost:
             return (unfit[0] if unfit else self.after).noting(
                 f"The job needs {job.min_pods} pods and has {in_sight}. "
-                f"No replacement came within {format_duration(limits.node_lost)}."
+                f"No replacement came within {format_duration(timeouts.node_lost)}."
             )
-        if now >= self._counted_from + limits.startup and self.choose(now) is None:
-            return diagnoses.startup_timeout(self._roster, self.missing(), job.min_pods, limits.startup)
+        if now >= self._counted_from + timeouts.startup and self.choose(now) is None:
+            return diagnoses.startup_timeout(self._roster, self.missing(), job.min_pods, timeouts.startup)
         return None
 
     def describe(self, now: float) -> str:

@@ -34,9 +34,9 @@ def _detection(plan: Plan, outcome: DrillOutcome) -> str:
         return f"{took} after the pod started, before any rank ran"
     words = f"after {took}, as {outcome.detected.code}"
     if plan.shortened:
-        name, limit = plan.shortened
-        own = format_duration(getattr(plan.settings.limits, name))
-        words += f". The drill set `{name}` to {format_duration(limit)}; the task's own is {own}"
+        name, timeout = plan.shortened
+        own = format_duration(getattr(plan.settings.timeouts, name))
+        words += f". The drill set `{name}` to {format_duration(timeout)}; the task's own is {own}"
     return words
 
 

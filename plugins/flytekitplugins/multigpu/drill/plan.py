@@ -41,7 +41,7 @@ class Plan:
         return self.task.job.pods > self.task.job.min_pods
 
 
-def make(task: SupervisedTask, fault: FaultName, *, limit: float, checkpoint_timeout: float, to_end: bool) -> Plan:
+def make(task: SupervisedTask, fault: FaultName, *, timeout: float, checkpoint_timeout: float, to_end: bool) -> Plan:
     own = task.job
     try:
         settings = platform.resolve(own, {**os.environ, **(task.environment or {})})
@@ -52,8 +52,8 @@ def make(task: SupervisedTask, fault: FaultName, *, limit: float, checkpoint_tim
     is_alone = own.min_pods == 1 and own.ranks_per_pod == 1
     name = {"hang": "idle" if is_alone else "hang", "node-loss": "node_lost"}.get(fault)
     timeouts, shortened = own.timeouts.explicit(), None
-    if name and limit < getattr(settings.limits, name):
-        timeouts[name], shortened = limit, (name, limit)
+    if name and timeout < getattr(settings.timeouts, name):
+        timeouts[name], shortened = timeout, (name, timeout)
     takes_a_pod = fault == "bad-node" or (fault in ("node-loss", "preempt") and own.pods > own.min_pods)
     job = replace(local.as_local(own, spares=int(takes_a_pod and own.min_pods > 1)), timeouts=Timeouts(**timeouts))
     return Plan(task, fault, job, settings, shortened, checkpoint_timeout, to_end)

@@ -18,7 +18,7 @@ from .pods import GPU, Pods, custom_of
 def warnings(template: Any, pods: list[Pods], settings: Settings) -> list[str]:
     return [
         *_about_gpus(pods[0], settings),
-        *_about_outer_limits(template, settings),
+        *_about_outer_timeouts(template, settings),
         *_about_grace(pods[0], settings),
         *_about_mounts(pods[0]),
         *_about_policies(template, pods),
@@ -44,20 +44,20 @@ def _about_gpus(hosts: Pods, settings: Settings) -> Iterator[str]:
         )
 
 
-def _about_outer_limits(template: Any, settings: Settings) -> Iterator[str]:
-    custom, limits = custom_of(template), settings.limits
+def _about_outer_timeouts(template: Any, settings: Settings) -> Iterator[str]:
+    custom, timeouts = custom_of(template), settings.timeouts
     outer = {
         "The task's timeout": template.metadata.timeout.ToTimedelta().total_seconds(),
         "run_policy.active_deadline_seconds": custom.run_policy.active_deadline_seconds if custom else 0,
     }
     names = ("startup", "idle") if settings.job.launcher == "single" else ("startup", "hang", "collective", "idle")
-    ending = limits.shutdown + VERDICT_TIME
+    ending = timeouts.shutdown + VERDICT_TIME
     for what, seconds in outer.items():
-        if not seconds or limits.total + ending <= seconds:
+        if not seconds or timeouts.total + ending <= seconds:
             continue
-        late = [name for name in (*names, "total") if seconds < getattr(limits, name) + ending < math.inf]
+        late = [name for name in (*names, "total") if seconds < getattr(timeouts, name) + ending < math.inf]
         if late:
-            listed = ", ".join(f"{name} ({format_duration(getattr(limits, name))})" for name in late)
+            listed = ", ".join(f"{name} ({format_duration(getattr(timeouts, name))})" for name in late)
             yield (
                 f"{what} ({format_duration(seconds)}) can end the job, with no diagnosis, before {listed} would. "
                 "Raise it, or set Timeouts(total=...) below it, with room for scheduling."
@@ -65,7 +65,7 @@ def _about_outer_limits(template: Any, settings: Settings) -> Iterator[str]:
 
 
 def _about_grace(hosts: Pods, settings: Settings) -> Iterator[str]:
-    needed = math.ceil(settings.limits.shutdown + VERDICT_TIME)
+    needed = math.ceil(settings.timeouts.shutdown + VERDICT_TIME)
     if hosts.grace_period < needed:
         yield (
             f"The pod's grace period ({hosts.grace_period} s) is shorter than shutdown and the verdict need "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..settings import platform
 from ..settings.job import JobRequest
 from ..settings.platform import PREFIX, Settings
-from ..settings.timeouts import TIMEOUT_NAMES, Limits, to_seconds
+from ..settings.timeouts import TIMEOUT_NAMES, ResolvedTimeouts, to_seconds
 from ..settings.values import format_duration, unquoted
 from ..variables import problems
 
@@ -51,7 +51,7 @@ def settings_in_force(settings: Settings, variables: Variables) -> list[Setting]
     if platform.forces_report_only(variables.values):
         report_only = Setting("report_only", "True", f"{variables.source(platform.FORCE_REPORT_ONLY)}, over any task")
     rows = [
-        *(_limit(name, settings.limits, job, variables) for name in TIMEOUT_NAMES),
+        *(_timeout(name, settings.timeouts, job, variables) for name in TIMEOUT_NAMES),
         restarts,
         report_only,
         setting("start_method", settings.start_method, job.start_method),
@@ -68,14 +68,14 @@ def settings_in_force(settings: Settings, variables: Variables) -> list[Setting]
     return rows
 
 
-def _limit(name: str, limits: Limits, job: JobRequest, variables: Variables) -> Setting:
+def _timeout(name: str, timeouts: ResolvedTimeouts, job: JobRequest, variables: Variables) -> Setting:
     variable = f"{PREFIX}TIMEOUT_{name.upper()}"
     if name in job.timeouts.explicit():
         asked, source = job.timeouts.explicit()[name], _AUTHOR
     elif from_variable := variables.source(variable):
         asked, source = to_seconds(name, variables.values[variable]), from_variable
     else:
-        asked, source = getattr(Limits(), name), _DEFAULT
-    if asked != getattr(limits, name) and (other := {"hang": "collective", "collective": "hang"}.get(name)):
+        asked, source = getattr(ResolvedTimeouts(), name), _DEFAULT
+    if asked != getattr(timeouts, name) and (other := {"hang": "collective", "collective": "hang"}.get(name)):
         source = f"follows {other}, in place of {format_duration(asked)} ({source})"
-    return Setting(f"timeouts.{name}", format_duration(getattr(limits, name)), source)
+    return Setting(f"timeouts.{name}", format_duration(getattr(timeouts, name)), source)

@@ -24,9 +24,9 @@ def _hosting(ranks: Collection[int]) -> str:
 def node_lost(member: Member, ranks: Collection[int], how: str) -> Failure:
     summary = f"{member.label}{_hosting(ranks)} was lost: {how}."
     remedy = NODE_LOST_REMEDY
-    used, limit = member.heartbeat.memory_used, member.heartbeat.memory_limit
-    if limit and used >= _NEAR_MEMORY_LIMIT * limit:
-        summary += f" It was using {used / _GIB:.1f} of its {limit / _GIB:.1f} GiB, so it probably ran out of memory."
+    used, timeout = member.heartbeat.memory_used, member.heartbeat.memory_limit
+    if timeout and used >= _NEAR_MEMORY_LIMIT * timeout:
+        summary += f" It was using {used / _GIB:.1f} of its {timeout / _GIB:.1f} GiB, so it probably ran out of memory."
         remedy = "raise the task's memory limit, or use fewer DataLoader workers."
     return Failure("NodeLost", summary, remedy, origin="system", restartable=True, pod=member.name)
 
@@ -37,8 +37,8 @@ def lead_lost(name: str, how: str) -> Failure:
     return Failure("NodeLost", summary, remedy, origin="system", pod=name)
 
 
-def lead_never_came(name: str, limit: float) -> Failure:
-    summary = f"pod {name}, the job's lead, did not start within {format_duration(limit)}: there is no sign of it."
+def lead_never_came(name: str, timeout: float) -> Failure:
+    summary = f"pod {name}, the job's lead, did not start within {format_duration(timeout)}: there is no sign of it."
     return Failure("StartupTimeout", summary, f"see `kubectl describe pod {name}`. {_SLOW_PODS}", origin="system")
 
 
@@ -53,32 +53,32 @@ def preempted(member: Member, ranks: Collection[int]) -> Failure:
     )
 
 
-def startup_timeout(roster: Roster, missing: list[int], needed: int, limit: float) -> Failure:
+def startup_timeout(roster: Roster, missing: list[int], needed: int, timeout: float) -> Failure:
     steps = [f"  {roster.name_of(index)}: {roster.step_of(index)}" for index in missing[:_MOST_PODS_LISTED]]
     return Failure(
         "StartupTimeout",
         f"{name_some(f'pod {roster.name_of(index)}' for index in missing)} did not become ready within "
-        f"{format_duration(limit)}. The job needs {needed} and has {len(roster.usable())}.",
+        f"{format_duration(timeout)}. The job needs {needed} and has {len(roster.usable())}.",
         f"see each pod's last step below, and `kubectl describe pod`. {_SLOW_PODS}",
         origin="system",
         notes=tuple(steps),
     )
 
 
-def rendezvous_timeout(rendezvous_host: Member, limit: float) -> Failure:
+def rendezvous_timeout(rendezvous_host: Member, timeout: float) -> Failure:
     return Failure(
         "StartupTimeout",
-        f"{rendezvous_host.label} did not open the ranks' rendezvous within {format_duration(limit)}.",
+        f"{rendezvous_host.label} did not open the ranks' rendezvous within {format_duration(timeout)}.",
         "read that pod's log.",
         origin="system",
         pod=rendezvous_host.name,
     )
 
 
-def task_timeout(limit: float) -> Failure:
+def task_timeout(timeout: float) -> Failure:
     return Failure(
         "TaskTimeout",
-        f"The task was still running at its `total` limit of {format_duration(limit)}.",
+        f"The task was still running at its `total` limit of {format_duration(timeout)}.",
         "raise `Timeouts(total=...)`, or save checkpoints and set `retries`, so that the next attempt continues.",
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..settings.timeouts import Limits
+from ..settings.timeouts import ResolvedTimeouts
 from .wire import Message
 
 # Set in a rank and inherited by its children: a task that is called there must not start ranks of its own.
@@ -40,6 +40,6 @@ class RankAssignment(Message):
     directory: str
     pod_directory: str
     shares_pod: bool
-    limits: Limits
+    timeouts: ResolvedTimeouts
     report_only: bool
     has_checkpoints: bool = False

@@ -22,7 +22,7 @@ def _hook(pdb: ModuleType) -> None:
     read_commands = pdb.Pdb.cmdloop
 
     @functools.wraps(read_commands)
-    def read_without_limit(debugger: Any, *args: Any, **kwargs: Any) -> Any:
+    def read_without_timeout(debugger: Any, *args: Any, **kwargs: Any) -> Any:
         prompt = debugger.prompt
         if supervisor.runs_several_ranks():  # Only there is the output held back until a line ends.
             debugger.prompt += PROMPT_END
@@ -32,4 +32,4 @@ def _hook(pdb: ModuleType) -> None:
         finally:
             debugger.prompt = prompt
 
-    pdb.Pdb.cmdloop = read_without_limit
+    pdb.Pdb.cmdloop = read_without_timeout

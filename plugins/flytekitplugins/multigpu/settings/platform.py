@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from .job import JobRequest, StartMethod
-from .timeouts import TIMEOUT_NAMES, Limits, Timeouts, to_seconds
+from .timeouts import TIMEOUT_NAMES, ResolvedTimeouts, Timeouts, to_seconds
 from .values import parse_count, parse_names, parse_switch, variable
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class SettingError(ValueError):
 @dataclass(frozen=True)
 class Settings:
     job: JobRequest
-    limits: Limits = field(default_factory=Limits)
+    timeouts: ResolvedTimeouts = field(default_factory=ResolvedTimeouts)
     max_restarts: int = DEFAULT_MAX_RESTARTS
     report_only: bool = False
     start_method: StartMethod = "forkserver"
@@ -46,13 +46,13 @@ class Settings:
     @property
     def beat_interval(self) -> float:
         """How often pods report: several times within the shortest limit, so that one late beat means nothing."""
-        shortest = min(self.limits.node_lost, self.limits.hang, self.limits.idle)
+        shortest = min(self.timeouts.node_lost, self.timeouts.hang, self.timeouts.idle)
         return max(0.05, min(1.0, shortest / 8, self.job.monitor_interval or 1.0))
 
     @property
     def last_call(self) -> float:
         """How long a job that has enough pods waits for one more before it starts."""
-        return self.limits.node_lost if self.job.last_call is None else self.job.last_call
+        return self.timeouts.node_lost if self.job.last_call is None else self.job.last_call
 
 
 def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
@@ -69,7 +69,7 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         max_restarts = job.max_restarts or 0
     return Settings(
         job=job,
-        limits=Limits().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
+        timeouts=ResolvedTimeouts().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
         max_restarts=max_restarts,
         report_only=forces_report_only(environ) or report_only,
         start_method=choose(job.start_method, "START_METHOD", _parse_start_method, "forkserver"),

@@ -1,4 +1,4 @@
-"""Time limits: those that an author writes (`Timeouts`), and those in force (`Limits`)."""
+"""Timeouts: those that an author writes, and those in force."""
 
 from __future__ import annotations
 
@@ -75,8 +75,8 @@ TIMEOUT_NAMES = tuple(field.name for field in fields(Timeouts))
 
 
 @dataclass(frozen=True)
-class Limits:
-    """The limits in force, in seconds. Infinity means no limit."""
+class ResolvedTimeouts:
+    """Those in force, in seconds. Infinity means none."""
 
     startup: float = 1800.0
     hang: float = 300.0
@@ -86,13 +86,13 @@ class Limits:
     shutdown: float = 25.0
     total: float = math.inf
 
-    def overridden_by(self, timeouts: Timeouts) -> Limits:
+    def overridden_by(self, timeouts: Timeouts) -> ResolvedTimeouts:
         """Where the result would be out of order, the value that `timeouts` left unset gives way."""
         given = timeouts.explicit()
         merged = {**asdict(self), **given}
         if merged["collective"] < merged["hang"] < math.inf:
             merged["hang"] = merged["collective"] = given["hang"] if "hang" in given else given["collective"]
-        return Limits(**merged)
+        return ResolvedTimeouts(**merged)
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in asdict(self).items())

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from ..settings.timeouts import Limits
+from ..settings.timeouts import ResolvedTimeouts
 from ..settings.values import format_duration
 from . import blobs
 from .errors import Refused, StoreError, Unavailable
@@ -48,10 +48,10 @@ class Outage:
         purpose: str,
         timeout: float = OUTAGE_TIMEOUT,
         refusal_timeout: float = REFUSAL_TIMEOUT,
-        limits: Limits | None = None,
+        timeouts: ResolvedTimeouts | None = None,
     ) -> None:
-        """`purpose` completes "Waiting for the blob store, to …". Silence is noticed well within a rank's `limits`."""
-        self.answer_timeout = min(ANSWER_TIMEOUT, limits.hang / 4, limits.idle / 4) if limits else ANSWER_TIMEOUT
+        """`purpose` completes "Waiting for the blob store, to …". Silence is noticed well within `timeouts`."""
+        self.answer_timeout = min(ANSWER_TIMEOUT, timeouts.hang / 4, timeouts.idle / 4) if timeouts else ANSWER_TIMEOUT
         self._purpose = purpose
         self._timeout = timeout
         self._refusal_timeout = refusal_timeout

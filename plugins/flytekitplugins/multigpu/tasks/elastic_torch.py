@@ -11,7 +11,7 @@ from flytekitplugins.kfpytorch import Elastic
 
 from ..settings.job import JobRequest
 from ..settings.platform import DEFAULT_MAX_RESTARTS
-from ..settings.timeouts import Limits, to_seconds
+from ..settings.timeouts import ResolvedTimeouts, to_seconds
 from . import kubeflow, options
 from .supervised import SupervisedTask
 
@@ -66,7 +66,7 @@ def _with_rendezvous(job: JobRequest, configs: dict[str, Any]) -> JobRequest:
         )
     waits = [to_seconds(f"rdzv_configs[{key!r}]", configs[key]) for key in _START_UP_WAITS if key in configs]
     # Only join_timeout bounds the whole wait for pods. The others can ask for more time, but not for less.
-    if "join_timeout" in configs or max(waits, default=0) > Limits().overridden_by(job.timeouts).startup:
+    if "join_timeout" in configs or max(waits, default=0) > ResolvedTimeouts().overridden_by(job.timeouts).startup:
         job = options.with_limit(job, "startup", max(waits), "rdzv_configs")
     if (last_call := configs.get("last_call_timeout")) is not None:
         seconds = 0.0 if last_call == 0 else to_seconds("rdzv_configs['last_call_timeout']", last_call)

@@ -17,7 +17,7 @@ from flytekit.models.task import Container
 
 from .. import supervisor
 from ..settings.job import VERDICT_TIME
-from ..settings.timeouts import Limits
+from ..settings.timeouts import ResolvedTimeouts
 from . import inspection, kubeflow, local
 from .command import SupervisedContainer, arrange
 from .options import Supervision
@@ -48,7 +48,9 @@ class SupervisedTask(PythonFunctionTask[Any]):
         self._metadata: TaskMetadata = dataclasses.replace(self.metadata, generates_deck=True)
         if getattr(task_config, "increase_shared_mem", False) and not self.shared_memory:
             self.shared_memory = None if _mounts_shared_memory(self.pod_template) else True
-        self.pod_template = _with_grace_period(self.pod_template, Limits().overridden_by(self.job.timeouts).shutdown)
+        self.pod_template = _with_grace_period(
+            self.pod_template, ResolvedTimeouts().overridden_by(self.job.timeouts).shutdown
+        )
 
     def launcher_command(self) -> list[str]:
         return ["horovodrun", "--gloo"] if self.job.launcher == "horovod" else []

@@ -20,7 +20,7 @@ from ... import supervisor
 from ...checkpoints.core import files
 from ...checkpoints.core.attempts import Attempt
 from ...checkpoints.core.format import File, Listing, Unusable
-from ...checkpoints.core.messages import transfer_limit
+from ...checkpoints.core.messages import transfer_timeout
 from ...checkpoints.core.series import FlyteSeries
 from ...checkpoints.core.transfer import Transfer
 from ...checkpoints.rank.session import carry_out
@@ -138,7 +138,7 @@ class RankCheckpoint(SyncCheckpoint):
         return list(blobs.sizes(previous)) if previous else []
 
     def _transfer(self, verb: str, operation: Callable[[Transfer], T]) -> T:
-        section = _RenewedSection(transfer_limit(self._assignment.limits))
+        section = _RenewedSection(transfer_timeout(self._assignment.timeouts))
         transfer = Transfer(f"{verb} Flyte's checkpoint", self._series.uri(), on_activity=section.renew)
         with contextlib.closing(section):
             return carry_out(transfer, lambda: operation(transfer))
@@ -147,8 +147,8 @@ class RankCheckpoint(SyncCheckpoint):
 class _RenewedSection:
     """A slow section whose limit begins anew while bytes move."""
 
-    def __init__(self, limit: float) -> None:
-        self._limit = limit
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._lock = threading.Lock()
         self._open = contextlib.ExitStack()
         self._due = 0.0
@@ -159,7 +159,7 @@ class _RenewedSection:
             if time.monotonic() >= self._due:
                 self._due = time.monotonic() + _RENEWAL_INTERVAL
                 with self._open.pop_all():
-                    self._open.enter_context(slow_section("Flyte's checkpoint", timeout=self._limit))
+                    self._open.enter_context(slow_section("Flyte's checkpoint", timeout=self._timeout))
 
     def close(self) -> None:
         with self._lock:

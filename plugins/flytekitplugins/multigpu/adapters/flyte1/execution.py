@@ -47,7 +47,7 @@ class FlytekitRun:
         self._assignment = assignment
         self._channel = channel
         self._value = ReturnValue(assignment, channel, FlyteFileTypes())
-        self._transfers = Transfers(assignment.limits)
+        self._transfers = Transfers(assignment.timeouts)
         self._on_return: Callable[[], None] = lambda: None
         self._execution = Execution()
         self._dispatched = self._is_converting = False

@@ -11,7 +11,7 @@ from flytekit.core.data_persistence import FileAccessProvider
 
 from ...rank.errors import chain
 from ...sections import slow_section
-from ...settings.timeouts import Limits
+from ...settings.timeouts import ResolvedTimeouts
 from ...storage import blobs
 from ...storage.errors import StoreError, outage_behind
 from ...storage.outage import OUTAGE_TIMEOUT, Outage, ride_out, ride_out_async
@@ -22,8 +22,8 @@ _STORES = ("s3://", "gs://", "abfs://", "abfss://")
 
 
 class Transfers:
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, timeouts: ResolvedTimeouts) -> None:
+        self._timeouts = timeouts
 
     def hook_flytekit(self, on_upload: Callable[[str, str], None]) -> None:
         """`on_upload` gets the local path and the address, before each try of an upload."""
@@ -51,7 +51,7 @@ class Transfers:
             with _outages_as_such():
                 return operation()
 
-        return ride_out(try_once, Outage(purpose, limits=self._limits), uri, _waiting)
+        return ride_out(try_once, Outage(purpose, timeouts=self._timeouts), uri, _waiting)
 
     async def insist_async(self, purpose: str, uri: str, operation: Callable[[], Awaitable[T]]) -> T:
         async def try_once() -> T:
@@ -60,7 +60,7 @@ class Transfers:
 
         if not uri.startswith(_STORES):
             return await operation()
-        return await ride_out_async(try_once, Outage(purpose, limits=self._limits), uri, _waiting)
+        return await ride_out_async(try_once, Outage(purpose, timeouts=self._timeouts), uri, _waiting)
 
 
 def _waiting() -> AbstractContextManager[Any]:

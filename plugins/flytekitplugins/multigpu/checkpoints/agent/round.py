@@ -62,7 +62,7 @@ class CheckpointRound:
         self._scratch = scratch
         self._ranks = {rank.number: rank for rank in ranks}
         self._worker = CheckpointWorker(pod, order, self._from_worker, self._worker_lost)
-        wait = min(pod.settings.limits.hang, pod.settings.limits.idle) / 2
+        wait = min(pod.settings.timeouts.hang, pod.settings.timeouts.idle) / 2
         self._grouper = Grouper(start.round, start.pods, start.world_size, wait) if start.position == 0 else None
         self._calls: dict[int, _Call] = {}
         self._ids = itertools.count()
@@ -112,7 +112,7 @@ class CheckpointRound:
             self._end(gone, c.Ending.PREEMPTED)
         if self._grouper:
             self._advance_soon(self._grouper)
-        overdue = time.time() - min(_NOTICE_AFTER, self._pod.settings.limits.hang / 2)
+        overdue = time.time() - min(_NOTICE_AFTER, self._pod.settings.timeouts.hang / 2)
         late = [call for call in self._calls.values() if call.at < overdue and not (call.is_working or call.is_noticed)]
         if late and (missing := self._ranks.keys() - self._calls.keys()):
             log.warning(f"The save of step {late[0].step} is waiting for {name_ranks(missing)}, which may be writing.")

@@ -107,7 +107,7 @@ class Checkpointing(Service):
             self._round.hurry()
             if not self._is_running:
                 return
-            note = grace_note(self.pod.settings.limits.shutdown + VERDICT_TIME)
+            note = grace_note(self.pod.settings.timeouts.shutdown + VERDICT_TIME)
             uri = grace_uri(self._attempt.prefix, self.pod.identity.index)
             self._grace_noted = self.pod.background(self._note(uri, note))
 

@@ -74,7 +74,7 @@ class CheckpointWorker:
 
     @property
     def _shutdown(self) -> str:
-        return format_duration(self._pod.settings.limits.shutdown)
+        return format_duration(self._pod.settings.timeouts.shutdown)
 
     async def _serve(self) -> None:
         trouble = "died"

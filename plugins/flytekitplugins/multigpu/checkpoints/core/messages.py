@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 from ...protocol.wire import Message
-from ...settings.timeouts import Limits
+from ...settings.timeouts import ResolvedTimeouts
 from ...storage.outage import OUTAGE_TIMEOUT
 from .attempts import Attempt
 from .format import Name
@@ -15,9 +15,9 @@ from .format import Name
 SCRATCH_VARIABLE = "_FLYTE_MULTIGPU_SCRATCH"
 
 
-def transfer_limit(limits: Limits) -> float:
+def transfer_timeout(timeouts: ResolvedTimeouts) -> float:
     """How long a snapshot or a download may stand still. It outlasts an outage, which is then reported as one."""
-    return max(limits.startup, limits.collective) + OUTAGE_TIMEOUT
+    return max(timeouts.startup, timeouts.collective) + OUTAGE_TIMEOUT
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from ..core.messages import (
     LatestWanted,
     Outcome,
     SaveWanted,
-    transfer_limit,
+    transfer_timeout,
 )
 from . import session, sigterm
 
@@ -91,7 +91,7 @@ class _AgentSession:
     def _result(self, name: str, answer: CheckpointAnswer) -> CheckpointAnswer:
         """Each sign that the work moves begins the section, and so its limit, anew."""
         while answer.outcome == Outcome.WORKING:
-            with slow_section(name, timeout=transfer_limit(self._assignment.limits)):
+            with slow_section(name, timeout=transfer_timeout(self._assignment.timeouts)):
                 answer = self._answer(answer.id)
         if answer.outcome == Outcome.MISUSE:
             raise ValueError(answer.text)

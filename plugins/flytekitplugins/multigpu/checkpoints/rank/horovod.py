@@ -121,7 +121,7 @@ class _Commits:
         newest = max(filter(None, held), default=None)
         if newest is None:
             return
-        with slow_section("resuming from state.commit()", timeout=self._assignment.limits.startup):
+        with slow_section("resuming from state.commit()", timeout=self._assignment.timeouts.startup):
             if any(commit != newest for commit in held):
                 self._spread(newest, held.index(newest), lacks=held[hvd.rank()] != newest)
             attributes.update(horovod_state.restore(state, self._files.path(newest)))

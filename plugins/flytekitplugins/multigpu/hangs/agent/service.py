@@ -48,7 +48,7 @@ class Watching(Service):
 
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod)
-        self._settle = settle_time(pod.settings.limits)
+        self._settle = settle_time(pod.settings.timeouts)
         self._round = -1
         self._trackers: dict[int, RankTracker] = {}
         self._processes = RankProcesses()

@@ -28,12 +28,12 @@ class RankTracker:
     """
 
     def __init__(self, rank: Rank, settings: Settings, now: float) -> None:
-        limits = settings.limits
+        timeouts = settings.timeouts
         self.rank = rank
-        self._settle = settle_time(limits)
+        self._settle = settle_time(timeouts)
         self._silence = 2 * settings.beat_interval + _SILENCE
-        self._longest_silent_work = limits.collective
-        self.meter = WorkMeter(span=min(60.0, max(2.0, min(limits.hang, limits.idle) / 10)))
+        self._longest_silent_work = timeouts.collective
+        self.meter = WorkMeter(span=min(60.0, max(2.0, min(timeouts.hang, timeouts.idle) / 10)))
         self.calls = CallMeter(rank.directory / ANSWERS)
         self.unreadable: list[str] = []
         """The kinds of work that would not show."""
@@ -113,7 +113,7 @@ class RankTracker:
         waits = self.status.waits if condition in ("running", "returned") else ()
         spins = any(wait.spins for wait in waits) and not self.status.runs_on
         worked_at = self._worked_without_spinning_at if spins else self._worked_at
-        sections = [Section(section.name, section.limit, now - since) for section, since in self.sections.items()]
+        sections = [Section(section.name, section.timeout, now - since) for section, since in self.sections.items()]
         quiet, work = now - max(self.moved_at, worked_at), self._work if worked_at > self.moved_at else ""
         may_work_unseen = self.unreadable and not waits and condition not in ("stopped", "finished")
         if may_work_unseen and self._settle <= quiet < self._longest_silent_work:
@@ -129,7 +129,7 @@ class RankTracker:
             waits=waits,
             runs_on=self.status.runs_on,
             entered=self.status.entered,
-            section=max(sections, key=lambda section: section.limit - section.age, default=None),
+            section=max(sections, key=lambda section: section.timeout - section.age, default=None),
             collectives=self._collectives(),
             work=work,
         )

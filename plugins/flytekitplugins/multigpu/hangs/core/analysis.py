@@ -8,21 +8,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ...settings.timeouts import Limits
+from ...settings.timeouts import ResolvedTimeouts
 from .reports import RankState, Wait, unpack_ranks
 
 Cause = Literal["absent", "working", "mismatch", "network", "idle", "section"]
-LimitName = Literal["startup", "hang", "collective", "idle", "section"]
+TimeoutName = Literal["startup", "hang", "collective", "idle", "section"]
 
-_WARNING_WITHOUT_LIMIT = 900.0
+_WARNING_WITHOUT_TIMEOUT = 900.0
 # So that the error is a diagnosis, and not a bystander's timeout.
 _AHEAD_OF_TORCH = 10.0
 
 
 @dataclass(frozen=True)
 class HangFinding:
-    limit_name: LimitName
-    limit: float
+    timeout_name: TimeoutName
+    timeout: float
     lasted: float
     """What counts against the limit."""
     warn_at: float
@@ -35,7 +35,7 @@ class HangFinding:
 
     @property
     def overdue(self) -> bool:
-        return self.lasted >= self.limit
+        return self.lasted >= self.timeout
 
     @property
     def worrying(self) -> bool:
@@ -62,19 +62,19 @@ class _SharedWait:
         return [] if self.blockers else [rank for rank, wait in self.waits.items() if wait.spins == "gpu"]
 
 
-def assess(states: Sequence[RankState], limits: Limits) -> HangFinding | None:
+def assess(states: Sequence[RankState], timeouts: ResolvedTimeouts) -> HangFinding | None:
     """`states` is indexed by rank. Takes time in proportion to the ranks and the members of the groups they wait in."""
     if all(state.condition == "finished" for state in states):
         return None
-    return _Analysis(states, limits).finding()
+    return _Analysis(states, timeouts).finding()
 
 
 class _Analysis:
     """In the lead's coordinator: works out who waits for whom, from one set of rank states."""
 
-    def __init__(self, states: Sequence[RankState], limits: Limits) -> None:
+    def __init__(self, states: Sequence[RankState], timeouts: ResolvedTimeouts) -> None:
         self._states = states
-        self._limits = limits
+        self._timeouts = timeouts
         self._since_section = min((s.since_section for s in states if not s.section), default=math.inf)
         self._since_lone_work = min(state.since_lone_work for state in states)
         self._shared_waits_of: dict[int, list[_SharedWait]] = defaultdict(list)
@@ -127,19 +127,24 @@ class _Analysis:
         return state.quiet if state.runs_on or wait.spins == "gpu" else state.still
 
     def _among_waits(self) -> HangFinding:
-        def urgency(candidate: tuple[LimitName, float, float, _SharedWait]) -> tuple[bool, bool, bool, float]:
-            name, limit, lasted, _ = candidate
+        def urgency(candidate: tuple[TimeoutName, float, float, _SharedWait]) -> tuple[bool, bool, bool, float]:
+            name, timeout, lasted, _ = candidate
             # A hang can be cured by a restart, so it wins when both limits have run out.
-            return lasted >= limit, lasted >= limit and name == "hang", lasted >= self._warn_at(limit), lasted - limit
+            return (
+                lasted >= timeout,
+                lasted >= timeout and name == "hang",
+                lasted >= self._warn_at(timeout),
+                lasted - timeout,
+            )
 
-        name, limit, lasted, shared = max(self._candidates(), key=urgency)
+        name, timeout, lasted, shared = max(self._candidates(), key=urgency)
         cause, culprits, blocked = self._blame(shared)
         waiters = tuple(rank for rank in self._shared_waits_of if rank not in culprits or cause == "network")
         return HangFinding(
             name,
-            limit,
+            timeout,
             lasted,
-            self._warn_at(limit),
+            self._warn_at(timeout),
             cause,
             tuple(sorted(culprits)),
             tuple(sorted(waiters)),
@@ -147,37 +152,37 @@ class _Analysis:
             shared.waited,
         )
 
-    def _warn_at(self, limit: float) -> float:
-        return min(limit / 2, self._limits.hang, _WARNING_WITHOUT_LIMIT)
+    def _warn_at(self, timeout: float) -> float:
+        return min(timeout / 2, self._timeouts.hang, _WARNING_WITHOUT_TIMEOUT)
 
-    def _candidates(self) -> Iterator[tuple[LimitName, float, float, _SharedWait]]:
-        limits = self._limits
+    def _candidates(self) -> Iterator[tuple[TimeoutName, float, float, _SharedWait]]:
+        timeouts = self._timeouts
         unjoined = {s.rank for s in self._states if not s.joined and s.condition != "finished"}
         gone = {s.rank for s in self._states if s.condition == "finished"}
         for shared in self._shared_waits:
             joining = shared.first.kind == "join" and gone.isdisjoint(shared.blockers)
             if joining or (unjoined and self._depends_on(shared, unjoined)):
-                head_start = max(0.0, limits.startup - limits.hang)
-                yield "startup", limits.startup, min(shared.waited, shared.quiet + head_start), shared
-                yield "startup", max(limits.startup, limits.collective), shared.waited, shared
+                head_start = max(0.0, timeouts.startup - timeouts.hang)
+                yield "startup", timeouts.startup, min(shared.waited, shared.quiet + head_start), shared
+                yield "startup", max(timeouts.startup, timeouts.collective), shared.waited, shared
                 continue
-            yield "hang", limits.hang, shared.quiet, shared
+            yield "hang", timeouts.hang, shared.quiet, shared
             # With equal limits, the moment that it takes to see idleness must not turn a hang into the other kind.
-            if self._is_active(shared) or limits.hang > limits.collective:
-                limit, waited = min(self._timeouts(shared), key=lambda each: each[0] - each[1])
-                yield "collective", limit, waited, shared
+            if self._is_active(shared) or timeouts.hang > timeouts.collective:
+                timeout, waited = min(self._timeouts_of(shared), key=lambda each: each[0] - each[1])
+                yield "collective", timeout, waited, shared
 
-    def _timeouts(self, shared: _SharedWait) -> Iterator[tuple[float, float]]:
+    def _timeouts_of(self, shared: _SharedWait) -> Iterator[tuple[float, float]]:
         for rank, wait in shared.waits.items():
-            limit = max(self._limits.collective, wait.allowance - _AHEAD_OF_TORCH)
-            yield limit, min(self._states[rank].still, self._since_section)
+            timeout = max(self._timeouts.collective, wait.allowance - _AHEAD_OF_TORCH)
+            yield timeout, min(self._states[rank].still, self._since_section)
 
     def _depends_on(self, shared: _SharedWait, ranks: set[int]) -> bool:
         """NCCL forms its groups lazily, so a rank that is yet to join may be missed in a first collective."""
         return not ranks.isdisjoint(shared.blockers) or shared.first.number <= 1
 
     def _is_active(self, shared: _SharedWait) -> bool:
-        return shared.quiet < min(shared.waited, self._limits.hang) / 2
+        return shared.quiet < min(shared.waited, self._timeouts.hang) / 2
 
     def _absent(self, shared: _SharedWait) -> list[int]:
         """Leaves out members that did their part and went on, as the root of a broadcast does."""
@@ -220,7 +225,7 @@ class _Analysis:
         return "mismatch", _minority({r: w for shared in reached for r, w in shared.waits.items()}), start
 
     def _working(self, missed: dict[int, _SharedWait], ends: set[int], shared: _SharedWait) -> set[int]:
-        recently = min(shared.waited, self._limits.hang) / 2
+        recently = min(shared.waited, self._timeouts.hang) / 2
         active = {rank for rank in missed if self._states[rank].quiet < recently}
         alone = {state.rank for state in self._states if state.since_lone_work < recently and not state.waits}
         return (active & ends) or active or (alone if ends else set())
@@ -229,17 +234,19 @@ class _Analysis:
         live = [state for state in self._states if state.condition != "finished"]
         lasted = min(self._since_section, *(state.quiet for state in live))
         culprits = [state for state in live if state.condition == "stopped"] or live
-        warn_at = min(self._limits.idle / 2, _WARNING_WITHOUT_LIMIT)
-        return HangFinding("idle", self._limits.idle, lasted, warn_at, "idle", tuple(state.rank for state in culprits))
+        warn_at = min(self._timeouts.idle / 2, _WARNING_WITHOUT_TIMEOUT)
+        return HangFinding(
+            "idle", self._timeouts.idle, lasted, warn_at, "idle", tuple(state.rank for state in culprits)
+        )
 
     def _under_section(self, ordinary: HangFinding) -> HangFinding | None:
         """Of several open sections, the one that ends last decides. A collective starts a section's time anew."""
-        inside = [(s.section.limit, min(s.section.age, s.still), s.rank) for s in self._states if s.section]
+        inside = [(s.section.timeout, min(s.section.age, s.still), s.rank) for s in self._states if s.section]
         if not inside:
             return None
-        limit, lasted, rank = max(inside, key=lambda entry: entry[0] - entry[1])
-        warn_at = limit / 2 if limit < math.inf else _WARNING_WITHOUT_LIMIT
-        finding = replace(ordinary, limit_name="section", limit=limit, lasted=lasted, warn_at=warn_at)
+        timeout, lasted, rank = max(inside, key=lambda entry: entry[0] - entry[1])
+        warn_at = timeout / 2 if timeout < math.inf else _WARNING_WITHOUT_TIMEOUT
+        finding = replace(ordinary, timeout_name="section", timeout=timeout, lasted=lasted, warn_at=warn_at)
         if ordinary.cause == "idle":
             return replace(finding, cause="section", culprits=tuple(r for _, _, r in inside), section_rank=rank)
         return replace(finding, waited=lasted, section_rank=rank)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from ...protocol.messages import Heartbeat
 from ...protocol.wire import Message
-from ...settings.timeouts import Limits
+from ...settings.timeouts import ResolvedTimeouts
 
 WORLD = "world"
 
@@ -18,9 +18,9 @@ WaitKind = Literal["join", "collective", "transfer", "call"]
 Condition = Literal["starting", "running", "returned", "finished", "silent", "stopped"]
 
 
-def settle_time(limits: Limits) -> float:
+def settle_time(timeouts: ResolvedTimeouts) -> float:
     """How long a rank's counters must stand still before anybody looks at what it waits for."""
-    return min(10.0, min(limits.hang, limits.collective, limits.idle, limits.startup) / 8)
+    return min(10.0, min(timeouts.hang, timeouts.collective, timeouts.idle, timeouts.startup) / 8)
 
 
 def pack_ranks(ranks: Iterable[int]) -> str:
@@ -58,7 +58,7 @@ class Wait:
 @dataclass(frozen=True)
 class Section:
     name: str
-    limit: float
+    timeout: float
     age: float
 
 

@@ -52,7 +52,7 @@ class HangWatch:
         self._round = round
         self._assignments = {assignment.index: assignment for assignment in assignments}
         self._total_deadline = total_at
-        self._settle = settle_time(settings.limits)
+        self._settle = settle_time(settings.timeouts)
         self._states = [RankState(rank) for assignment in assignments for rank in assignment.ranks]
         self._reported_at = dict.fromkeys(self._assignments, now)
         self._request: _StatesRequest | None = None
@@ -93,7 +93,7 @@ class HangWatch:
             return self._request_states(now)
         if now < self._next_look:
             return []
-        finding = assess(self._expected_at(now), self._settings.limits)
+        finding = assess(self._expected_at(now), self._settings.timeouts)
         self.missed = finding.culprits if finding and finding.cause in ("absent", "working") else ()
         self._next_look = now + min(len(self._states) / _RANKS_PER_SECOND, self._time_to_next_mark(finding))
         if finding is None or not finding.worrying:
@@ -106,7 +106,7 @@ class HangWatch:
     def _time_to_next_mark(self, finding: HangFinding | None) -> float:
         if finding is None or finding.overdue:
             return math.inf
-        return (finding.limit if finding.worrying else finding.warn_at) - finding.lasted
+        return (finding.timeout if finding.worrying else finding.warn_at) - finding.lasted
 
     def _are_on(self, index: int, ranks: tuple[int, ...]) -> bool:
         return index in self._assignments and all(rank in self._assignments[index].ranks for rank in ranks)
@@ -141,7 +141,7 @@ class HangWatch:
         )
 
     def _news(self, finding: HangFinding) -> bool:
-        return finding.worrying and (finding.limit_name, finding.overdue) not in self._told
+        return finding.worrying and (finding.timeout_name, finding.overdue) not in self._told
 
     def _request_states(self, now: float) -> list[Action]:
         if self._request:
@@ -152,11 +152,11 @@ class HangWatch:
 
     def _conclude(self, now: float, request: _StatesRequest) -> list[Action]:
         self._request = None
-        limits = self._settings.limits
+        timeouts = self._settings.timeouts
         scene = Scene(tuple(self._assignments.values()), self._states, request.stacks, request.unheard)
         actions: list[Action] = [Send(index, Overview(scene.overview())) for index in sorted(self._askers)]
         self._askers.clear()
-        finding = None if request.unheard else assess(self._states, limits)
+        finding = None if request.unheard else assess(self._states, timeouts)
         if finding and finding.overdue and self._news(finding):
             lasted = max(finding.lasted, finding.waited)
             actions.append(Stalled(scene.failure(finding), finding.culprits, finding.waiters, lasted))
@@ -164,16 +164,16 @@ class HangWatch:
             self.failure = scene.failure(finding)
             self.collectives = max(state.collectives for state in self._states)
         elif now >= self._total_deadline:
-            self.failure = scene.task_timeout(limits.total, finding)
+            self.failure = scene.task_timeout(timeouts.total, finding)
         elif finding and self._news(finding):
-            self._told.add((finding.limit_name, finding.overdue))
+            self._told.add((finding.timeout_name, finding.overdue))
             actions.append(Log(f"{self._outlook(finding)}\n{scene.failure(finding).text()}", warning=True))
         return actions
 
     def _outlook(self, finding: HangFinding) -> str:
         if self._settings.report_only:
             return f"{'A hang' if finding.overdue else 'Possible hang'}. report_only is set, so the ranks go on."
-        if finding.limit == math.inf:
+        if finding.timeout == math.inf:
             return "Possible hang. It has no limit, so the ranks go on."
-        left = format_duration(finding.limit - finding.lasted)
+        left = format_duration(finding.timeout - finding.lasted)
         return f"Possible hang. Unless it ends, the ranks are stopped in {left}."

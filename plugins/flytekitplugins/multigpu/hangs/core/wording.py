@@ -29,18 +29,18 @@ _CONDITIONS = {
 
 def longest_stall(settings: Settings, *, restartable: bool = False) -> float:
     """How long one round can stall before it is stopped. With `restartable`, in a way that a restart follows."""
-    limits = settings.limits
+    timeouts = settings.timeouts
     if settings.report_only:
         return math.inf
     if settings.job.launcher == "single":
-        return limits.idle
-    return max(limits.idle, limits.hang, *(() if restartable else (limits.collective, limits.startup)))
+        return timeouts.idle
+    return max(timeouts.idle, timeouts.hang, *(() if restartable else (timeouts.collective, timeouts.startup)))
 
 
 def worst_case(settings: Settings) -> str:
     """How long hangs can hold the GPUs in one attempt. A round that ends at `collective` is the last."""
     earlier_rounds = settings.max_restarts and settings.max_restarts * longest_stall(settings, restartable=True)
-    seconds = min(earlier_rounds + longest_stall(settings), settings.limits.total)
+    seconds = min(earlier_rounds + longest_stall(settings), settings.timeouts.total)
     if seconds == math.inf:
         return "With these settings, some hangs are reported but never ended."
     return f"Worst case over all restarts: {format_duration(seconds)} spent hanging, slow sections aside."
@@ -67,20 +67,20 @@ class Scene:
 
     def failure(self, finding: HangFinding) -> Failure:
         summary, remedy = self._explain(finding)
-        starting = finding.limit_name == "startup"
+        starting = finding.timeout_name == "startup"
         failure = Failure(
             "StartupTimeout" if starting else "RankHung",
-            f"{summary} {self._name_limit(finding)}",
+            f"{summary} {self._name_timeout(finding)}",
             remedy,
             origin="system" if starting else "user",
-            restartable=finding.limit_name not in ("startup", "collective"),
+            restartable=finding.timeout_name not in ("startup", "collective"),
         )
         return self._located(failure, finding.culprits)
 
-    def task_timeout(self, limit: float, finding: HangFinding | None) -> Failure:
+    def task_timeout(self, timeout: float, finding: HangFinding | None) -> Failure:
         stalled = finding and finding.cause != "idle"
         culprits = finding.culprits if finding and stalled else range(len(self._states))
-        failure = self._located(diagnoses.task_timeout(limit), culprits)
+        failure = self._located(diagnoses.task_timeout(timeout), culprits)
         where = f" The line below is that of {self._who([failure.rank or 0])}." if failure.location else ""
         return replace(failure, summary=failure.summary + where)
 
@@ -107,24 +107,26 @@ class Scene:
         pods = dict.fromkeys(self._pod_of[rank] for rank in ranks)
         return f"{name_ranks(ranks)} on {'pod' if len(pods) == 1 else 'pods'} {name_some(pods, 3)}"
 
-    def _name_limit(self, finding: HangFinding) -> str:
-        limit = format_duration(finding.limit)
+    def _name_timeout(self, finding: HangFinding) -> str:
+        timeout = format_duration(finding.timeout)
         if finding.section_rank is not None and (section := self._states[finding.section_rank].section):
-            return f"The limit of slow_section({section.name!r}) on rank {finding.section_rank} is {limit}."
-        if finding.limit_name == "collective" and finding.wait and finding.wait.allowance > finding.limit:
+            return f"The limit of slow_section({section.name!r}) on rank {finding.section_rank} is {timeout}."
+        if finding.timeout_name == "collective" and finding.wait and finding.wait.allowance > finding.timeout:
             return f"The group's own timeout is {format_duration(finding.wait.allowance)}."
-        if finding.limit_name == "startup" and finding.cause == "working":
-            return f"The limit is {limit}, the longer of `startup` and `collective`."
-        return f"The `{finding.limit_name}` limit is {limit}."
+        if finding.timeout_name == "startup" and finding.cause == "working":
+            return f"The limit is {timeout}, the longer of `startup` and `collective`."
+        return f"The `{finding.timeout_name}` limit is {timeout}."
 
     def _explain(self, finding: HangFinding) -> tuple[str, str]:
         who, lasted = self._who(finding.culprits), format_duration(finding.lasted)
-        limit = (
-            "the section's `timeout`" if finding.limit_name == "section" else f"`Timeouts({finding.limit_name}=...)`"
+        timeout = (
+            "the section's `timeout`"
+            if finding.timeout_name == "section"
+            else f"`Timeouts({finding.timeout_name}=...)`"
         )
-        declare = f"If it only needs longer, raise {limit}."
-        if finding.limit_name in ("hang", "collective", "idle"):
-            declare = f"{_DECLARE}, or raise {limit}."
+        declare = f"If it only needs longer, raise {timeout}."
+        if finding.timeout_name in ("hang", "collective", "idle"):
+            declare = f"{_DECLARE}, or raise {timeout}."
         conditions = {self._states[rank].condition for rank in finding.culprits}
         condition = _CONDITIONS.get(min(conditions)) if len(conditions) == 1 else None
         aside = f" {'It' if len(finding.culprits) == 1 else 'Each'} {condition}." if condition else ""
@@ -207,8 +209,8 @@ class Scene:
         if not state.joined and not state.waits and len(self._states) > 1:
             parts.append("has not joined the group")
         if state.section:
-            limit = f", limit {format_duration(state.section.limit)}" if state.section.limit < math.inf else ""
-            parts.append(f"in slow_section({state.section.name!r}{limit})")
+            timeout = f", limit {format_duration(state.section.timeout)}" if state.section.timeout < math.inf else ""
+            parts.append(f"in slow_section({state.section.name!r}{timeout})")
         return "; ".join(parts)
 
 

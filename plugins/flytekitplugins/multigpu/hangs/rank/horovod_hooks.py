@@ -71,9 +71,9 @@ class HorovodHooks:
 
     def _leave_stalls_to_horovod(self) -> None:
         # A shutdown time below the warning time would switch the shutdown off.
-        limit = math.ceil(self._progress.unwatched_limit)
-        os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(min(60, limit)))
-        os.environ.setdefault("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", str(limit))
+        timeout = math.ceil(self._progress.unwatched_timeout)
+        os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(min(60, timeout)))
+        os.environ.setdefault("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", str(timeout))
 
     def _learn_process_sets(self, horovod: Any) -> None:
         known = horovod._get_process_set_ids_and_ranks()

@@ -53,10 +53,10 @@ class Progress:
         return os.getpid() == self._pid
 
     @property
-    def unwatched_limit(self) -> float:
+    def unwatched_timeout(self) -> float:
         """A library's own limit, where the agent cannot see its progress."""
-        limits = self.assignment.limits
-        return OUT_OF_THE_WAY if self.assignment.report_only else min(limits.collective, OUT_OF_THE_WAY)
+        timeouts = self.assignment.timeouts
+        return OUT_OF_THE_WAY if self.assignment.report_only else min(timeouts.collective, OUT_OF_THE_WAY)
 
     def say(self, text: str, *, warning: bool = False) -> None:
         if text not in self._said:

@@ -29,7 +29,7 @@ class Reporter(threading.Thread):
         self._progress = progress
         self._channel = channel
         self._interval = float(os.environ.get(BEAT_VARIABLE, 1))
-        self._settle = settle_time(progress.assignment.limits)
+        self._settle = settle_time(progress.assignment.timeouts)
         os.mkfifo(directory / DOORBELL, 0o600)
         self._doorbell = os.open(directory / DOORBELL, os.O_RDWR | os.O_NONBLOCK)
         self._moves, self._moved_at = 0, time.monotonic()

@@ -63,7 +63,7 @@ class TorchHooks:
         self._progress.sources.append(self)
         collectives.counters.append(self._begun_by_group)
         self._progress.optional("count monitored barriers", self._hook_monitored_barrier)()
-        self._progress.optional("set torch's time limits", self._hook_limits)()
+        self._progress.optional("set torch's time limits", self._hook_timeouts)()
         self._progress.optional("watch torch's sends and receives", self._hook_transfers)()
 
     def _hook_joining(self) -> None:
@@ -83,13 +83,13 @@ class TorchHooks:
                 splits = getattr(self._c10d._world.default_pg, "bound_device_id", None) is not None
                 members = "" if splits else self._pack(given.get("global_ranks_in_group") or [])
                 wait = Wait("collective", "new_group", f"{given.get('group_name')} (being made)", members)
-                self._note_limit(given.get("timeout"), "new_group")
+                self._note_timeout(given.get("timeout"), "new_group")
             with self._progress.forming(wait):
                 return make_group(*args, **kwargs)
 
         self._c10d._new_process_group_helper = make_watched_group
 
-    def _hook_limits(self) -> None:
+    def _hook_timeouts(self) -> None:
         initialise = self._c10d.init_process_group
         signature = inspect.signature(initialise)
         if not callable(self._c10d._get_default_timeout):
@@ -104,24 +104,24 @@ class TorchHooks:
                 self._foreign |= given.get("world_size", -1) not in (-1, assignment.world_size)
             if self._is_unasked(given.get("timeout")):
                 del given["timeout"]
-            self._note_limit(given.get("timeout"), "init_process_group")
+            self._note_timeout(given.get("timeout"), "init_process_group")
             return initialise(*call.args, **call.kwargs)
 
-        self._c10d._get_default_timeout = self._default_limit
+        self._c10d._get_default_timeout = self._default_timeout
         self._c10d.init_process_group = self._distributed.init_process_group = init_process_group
 
-    def _default_limit(self, backend: object) -> timedelta:
+    def _default_timeout(self, backend: object) -> timedelta:
         if self._foreign or not self._progress.in_rank:
-            return timedelta(seconds=self._progress.unwatched_limit)
+            return timedelta(seconds=self._progress.unwatched_timeout)
         if self._is_recorded(backend):
             return timedelta(seconds=OUT_OF_THE_WAY)
-        limit = self._progress.unwatched_limit
+        timeout = self._progress.unwatched_timeout
         self._progress.say(
             f"torch's flight recorder does not cover the backend {str(backend)!r} here, so torch's own limit "
-            f"ends a hang there, after {format_duration(limit)}, and slow_section cannot extend it.",
+            f"ends a hang there, after {format_duration(timeout)}, and slow_section cannot extend it.",
             warning=True,
         )
-        return timedelta(seconds=limit)
+        return timedelta(seconds=timeout)
 
     def _is_recorded(self, backend: object) -> bool:
         names = str(backend).lower().replace("undefined", "gloo")
@@ -147,10 +147,10 @@ class TorchHooks:
             outermost = _UNASKED.get(caller, outermost)
         return timeout.total_seconds() in (outermost or ())
 
-    def _note_limit(self, timeout: object, call: str) -> None:
+    def _note_timeout(self, timeout: object, call: str) -> None:
         if isinstance(timeout, timedelta):
             seconds = timeout.total_seconds()
-            if seconds < OUT_OF_THE_WAY and seconds != self._progress.unwatched_limit:
+            if seconds < OUT_OF_THE_WAY and seconds != self._progress.unwatched_timeout:
                 self._progress.say(
                     f"{call} was given a timeout of {format_duration(seconds)}. It stays in force beside the "
                     "task's limits, and slow_section cannot extend it."

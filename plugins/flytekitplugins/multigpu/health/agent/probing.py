@@ -95,12 +95,12 @@ class Probing:
                 await asyncio.Event().wait()  # The partner may not have finished.
 
     async def _ask(self, process: ChildProcess, request: messages.PrepareAllReduce | messages.RunAllReduce) -> bool:
-        limit = self._pod.settings.check_timeout
+        timeout = self._pod.settings.check_timeout
         process.link.send(request)
         try:
-            answer = await hear(process, limit)
+            answer = await hear(process, timeout)
         except asyncio.TimeoutError:
-            answer = Probed(0, error=f"it did not end within {format_duration(limit)}")
+            answer = Probed(0, error=f"it did not end within {format_duration(timeout)}")
         except Crashed as crash:
             answer = Probed(0, error=" ".join(str(crash).split()))
         assert isinstance(answer, Probed)

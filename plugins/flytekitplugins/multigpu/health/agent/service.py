@@ -131,7 +131,7 @@ class Checking(Service):
         return CheckRunner(
             pod.spawner,
             pod.settings.check_timeout + longer_by,
-            pod.settings.limits.startup / 2,
+            pod.settings.timeouts.startup / 2,
             pod.invocation.task_command,
             pod.code_environment,
             pod.code_needs_fresh_process,

@@ -29,17 +29,17 @@ async def greet(listener: socket.socket, index: int) -> asyncio.Server:
 
 
 async def unreachable(request: Dial) -> dict[str, str]:
-    errors = await asyncio.gather(*(_dial(peer, request.limit) for peer in request.peers))
+    errors = await asyncio.gather(*(_dial(peer, request.timeout) for peer in request.peers))
     return {str(peer.index): error for peer, error in zip(request.peers, errors, strict=True) if error}
 
 
-async def _dial(peer: Peer, limit: float) -> str:
+async def _dial(peer: Peer, timeout: float) -> str:
     if not peer.port:
         return "no port was opened"
     try:
-        greeted = await asyncio.wait_for(_is_greeted(peer), limit)
+        greeted = await asyncio.wait_for(_is_greeted(peer), timeout)
     except asyncio.TimeoutError:
-        return f"no answer within {format_duration(limit)}"
+        return f"no answer within {format_duration(timeout)}"
     except asyncio.IncompleteReadError:
         return "the connection was closed"
     except OSError as error:

@@ -97,7 +97,7 @@ class HealthGate:
         actions: list[Action] = []
         for member in members:
             if member.usable and (record := self._record(member)):
-                record.asked, record.answer_deadline = next(self._ids), now + self._settings.limits.startup
+                record.asked, record.answer_deadline = next(self._ids), now + self._settings.timeouts.startup
                 record.peer_checked = record.peer_checked and not self._thorough
                 actions.append(Send(member.index, messages.CheckAgain(record.asked, self._thorough)))
         return actions
@@ -145,7 +145,7 @@ class HealthGate:
         for member in self._roster.usable():
             if (record := self._record(member)) and record.is_checking and now >= record.answer_deadline:
                 record.asked = 0
-                reason = f"its checks did not end within {format_duration(self._settings.limits.startup)}"
+                reason = f"its checks did not end within {format_duration(self._settings.timeouts.startup)}"
                 actions += self._leave_out(member, (Finding("fail", reason, "read that pod's log.", "*"),))
         return actions
 
@@ -168,7 +168,7 @@ class HealthGate:
             self._ids,
             dial=not messages.is_skipped(messages.REACHABILITY, skipped),
             backends={index: r.report.backend for index, r in records.items() if reduces and r.report.backend},
-            limit=self._settings.check_timeout,
+            timeout=self._settings.check_timeout,
         )
         timings = {index: r.report.matmul_seconds for index, r in records.items() if r.report.matmul_seconds}
         slow = pairing.stragglers(timings, _SLOW_MATMUL_MARGIN) if self._thorough else {}

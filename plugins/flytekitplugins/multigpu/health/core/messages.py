@@ -74,7 +74,7 @@ class Peer:
 class Dial(Message):
     id: int
     peers: tuple[Peer, ...]
-    limit: float
+    timeout: float
 
 
 @dataclass(frozen=True)

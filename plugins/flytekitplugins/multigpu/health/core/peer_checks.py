@@ -27,7 +27,7 @@ _FABRIC_REMEDY = (
 class _Step:
     id: int
     requests: Mapping[int, Message]
-    limit: float
+    timeout: float
     partners: Mapping[int, int] = field(default_factory=dict)
     """Whom not to wait for once a pod has failed."""
 
@@ -48,13 +48,13 @@ class PeerChecks:
         *,
         dial: bool,
         backends: Mapping[int, Backend],
-        limit: float,
+        timeout: float,
     ) -> None:
-        """Only the pods in `backends` all-reduce, and each may take `limit` for it."""
+        """Only the pods in `backends` all-reduce, and each may take `timeout` for it."""
         self._assignments = {assignment.index: assignment for assignment in assignments}
         self._ids = ids
         self._backends = backends
-        self._limit = limit
+        self._timeout = timeout
         self.faults: dict[int, Finding] = {}
         self.unproven: set[int] = set()
         """Those in `faults` that have to go only because they or their peer must."""
@@ -79,7 +79,7 @@ class PeerChecks:
                 self.done = True
                 break
             self._answers, self._awaited = {}, set(step.requests)
-            self._deadline = now + step.limit + _ANSWER_MARGIN
+            self._deadline = now + step.timeout + _ANSWER_MARGIN
             self._actions += [Send(index, request) for index, request in step.requests.items()]
         actions, self._actions = self._actions, []
         return actions
@@ -100,10 +100,10 @@ class PeerChecks:
         ports = {index: answer.port for index, answer in listening.items()}
         links = pairing.sample_links(pods)
         broken: dict[Pair, str] = {}
-        for limit in DIAL_TIMEOUTS:
+        for timeout in DIAL_TIMEOUTS:
             id, peers = next(self._ids), pairing.peers_in(links)
             targets = {i: tuple(self._peer(other, ports.get(other, 0)) for other in peers[i]) for i in peers}
-            answers = yield _Step(id, {index: messages.Dial(id, targets[index], limit) for index in peers}, limit)
+            answers = yield _Step(id, {index: messages.Dial(id, targets[index], timeout) for index in peers}, timeout)
             broken = {
                 pairing.pair(index, other): why
                 for index in peers
@@ -150,14 +150,14 @@ class PeerChecks:
             requests |= {
                 i: messages.PrepareAllReduce(id, self._assignments[i], rank, backend) for rank, i in enumerate(both)
             }
-        prepared = yield _Step(id, requests, self._limit, partners)
+        prepared = yield _Step(id, requests, self._timeout, partners)
         results |= {index: answer for index, answer in prepared.items() if answer.error}
         ready = [both for both in pairs if all(index in prepared and index not in results for index in both)]
         id = next(self._ids)
         requests = {
             i: messages.RunAllReduce(id, self._peer(both[0], prepared[both[0]].port)) for both in ready for i in both
         }
-        results |= yield _Step(id, requests, self._limit, partners)
+        results |= yield _Step(id, requests, self._timeout, partners)
 
     def _blame(
         self, check: str, verb: str, remedy: str, errors: Mapping[Pair, str], guilty: set[int], undecided: set[Pair]

@@ -74,7 +74,7 @@ class Collecting(Service):
             self.pod.send(FilesCollected(start.round, request.step))
 
     async def _begin(self, start: Start, request: CollectFiles) -> ChildProcess:
-        pod, limits = self.pod, self.pod.settings.limits
+        pod, timeouts = self.pod, self.pod.settings.timeouts
         pod.step = Step.STORING_FILES
         self._collector = worker = await pod.spawner.start(
             collector.__name__, "outputs", ProcessLog("multigpu"), lasting=True
@@ -83,15 +83,15 @@ class Collecting(Service):
         worker.link.send(CollectorOrder(request.prefix, start.position, request.pods, folders, self._began))
         # Native code may flush its files only as the process exits, and only then are its children known to stay.
         exits = [asyncio.ensure_future(rank.worker.process.wait()) for rank in self._ranks if rank.worker]
-        await asyncio.wait(exits, timeout=limits.shutdown)
+        await asyncio.wait(exits, timeout=timeouts.shutdown)
         pids = tuple(process.pid for process in pod.tree.orphans())
-        await self._ask(worker, CollectorAwaits(pids, limits.shutdown, limits.idle))
+        await self._ask(worker, CollectorAwaits(pids, timeouts.shutdown, timeouts.idle))
         await pod.tree.sweep()
         return worker
 
     async def _ask(self, worker: ChildProcess, request: Message) -> None:
-        limits = self.pod.settings.limits
-        timeout = OUTAGE_TIMEOUT + max(limits.startup, 2 * limits.shutdown)
+        timeouts = self.pod.settings.timeouts
+        timeout = OUTAGE_TIMEOUT + max(timeouts.startup, 2 * timeouts.shutdown)
         worker.link.send(request)
         try:
             while not isinstance(answer := await asyncio.wait_for(worker.link.receive(), timeout), CollectorAnswer):

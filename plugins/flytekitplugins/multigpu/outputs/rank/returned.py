@@ -127,7 +127,7 @@ class ReturnValue:
         while self._assignment.world_size > 1 and Path(self._assignment.directory, OTHERS_AT_WORK).exists():
             time.sleep(next(pause))
         # A child process or another rank's exit handler may have yet to make it. What they add later is collected.
-        deadline = time.monotonic() + self._assignment.limits.shutdown
+        deadline = time.monotonic() + self._assignment.timeouts.shutdown
         while not all(map(os.path.exists, paths)) and time.monotonic() < deadline:
             if self._assignment.world_size == 1 and len(psutil.Process().children()) == 0:
                 return

@@ -177,7 +177,7 @@ class Recorder(EventListener):
             0.0,
             "running",
             report_only=settings.report_only,
-            limits={name: limit for name, limit in asdict(settings.limits).items() if limit < math.inf},
+            limits={name: timeout for name, timeout in asdict(settings.timeouts).items() if timeout < math.inf},
         )
         if target := variable(os.environ, lines.VARIABLE):
             self._stream = self._stream or Stream(target)
