@@ -143,6 +143,19 @@ def test_the_chain_passes_attempts_that_saved_nothing_or_never_ran(world):
     assert contents(Pod(recovered, world.directory / "recovered").resume()) == whole(2)
 
 
+@pytest.mark.parametrize("layout", ["{item}/{number}", "{number}", "{number}/{item}"])
+def test_an_item_of_a_map_task_never_finds_another_items_attempts(tmp_path, layout):
+    def attempt(item, number):
+        outputs = f"{tmp_path}/out/{layout.format(item=item, number=number)}"
+        previous = f"{tmp_path}/raw-{item}-{number - 1}" if number else None
+        return Attempt(f"{tmp_path}/raw-{item}-{number}", previous, outputs, str(item))
+
+    for item, number in [(0, 0), (0, 1), (0, 2), (1, 0)]:
+        attempt(item, number).announce()
+    found = [Path(prefix).name for prefix in attempt(1, 2).earlier()]
+    assert found == (["raw-1-1"] if layout.endswith("{item}") else ["raw-1-1", "raw-1-0"])
+
+
 @pytest.mark.parametrize("note", [grace_note(0.3), "1e99 0.3", "junk"], ids=["killed", "skewed", "junk"])
 def test_a_retry_does_not_wait_for_ever_for_a_preempted_pod(world, note):
     world.save(world.pods(), 1)

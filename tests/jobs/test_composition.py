@@ -8,9 +8,10 @@ import cloudpickle
 import flytekit
 import pytest
 from flytekit.core.python_auto_container import PickledEntity, PickledEntityMetadata, default_notebook_task_resolver
+from flytekit.exceptions.user import FlyteRecoverableException
 from flytekit.tools.translator import get_serializable
 
-from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Worker
+from flytekitplugins.multigpu import ElasticTorch, HorovodJob, SafeHorovod, Worker, checkpoints
 from harness import needs_root
 from registration import serialize, settings
 from toolkit import Gang, count_run
@@ -19,6 +20,24 @@ from toolkit import Gang, count_run
 def times_world_size(x: int) -> int:
     count_run()
     return int(Gang().sum(x))
+
+
+def run_mapped(jobs, function, config, inputs, **options):
+    task, code = jobs.define(function, config, **options)
+    item_type = function.__annotations__["return"]
+
+    @flytekit.workflow
+    def flow() -> list[item_type]:
+        return flytekit.map_task(task)(x=inputs)
+
+    entities = OrderedDict()
+    workflow = get_serializable(entities, settings(jobs.upload(code)), flow).template.to_flyte_idl()
+    templates = [spec.template.to_flyte_idl() for spec in entities.values() if hasattr(spec, "docs")]
+    tasks = [template for template in templates if hasattr(template, "container")]
+    run = jobs.cluster.start_workflow(workflow, tasks, env={"TEST_SHARED": str(jobs.shared)})
+    outcome = run.wait(240)
+    assert outcome.succeeded, run.logs()
+    return [item.scalar.primitive for item in outcome.outputs.literals["o0"].collection.literals]
 
 
 @needs_root
@@ -57,20 +76,22 @@ CHILDREN = [a, b, c]
 @pytest.mark.exhaustive(except_for=["pytorch"])
 @pytest.mark.slow
 def test_map_task_runs_its_items_side_by_side(jobs, config):
-    task, code = jobs.define(times_world_size, config)
+    assert [item.integer for item in run_mapped(jobs, times_world_size, config, [1, 10])] == [2, 20]
 
-    @flytekit.workflow
-    def flow() -> list[int]:
-        return flytekit.map_task(task)(x=[1, 10])
 
-    entities = OrderedDict()
-    workflow = get_serializable(entities, settings(jobs.upload(code)), flow).template.to_flyte_idl()
-    templates = [spec.template.to_flyte_idl() for spec in entities.values() if hasattr(spec, "docs")]
-    tasks = [template for template in templates if hasattr(template, "container")]
-    run = jobs.cluster.start_workflow(workflow, tasks, env={"TEST_SHARED": str(jobs.shared)})
-    outcome = run.wait(240)
-    assert outcome.succeeded, run.logs()
-    assert [item.scalar.primitive.integer for item in outcome.outputs.literals["o0"].collection.literals] == [2, 20]
+@pytest.mark.slow
+def test_each_item_of_a_plain_map_task_resumes_past_an_attempt_that_saved_nothing(jobs):
+    def resume(x: int) -> str:
+        if (run := count_run(f"runs-of-{x}")) == 0:
+            state = checkpoints.scratch_dir() / "state"
+            state.write_text(f"saved by {x}")
+            checkpoints.save(state, step=1)
+        if run < 2:
+            raise FlyteRecoverableException("again")
+        return checkpoints.latest().read_text()
+
+    found = run_mapped(jobs, resume, None, [1, 2], retries=2)
+    assert [item.string_value for item in found] == ["saved by 1", "saved by 2"]
 
 
 def test_a_cached_task_runs_once(jobs):

@@ -18,8 +18,9 @@ _ADAPTER = "flytekitplugins.multigpu.adapters.flyte1.workload"
 class CheckpointPrefixes(NamedTuple):
     current: str
     previous: str | None
-    numbered_output_prefix: str | None
-    """The attempt's output prefix, if it ends in the attempt's number."""
+    output_prefix: str | None
+    item: str = ""
+    """Which item of a map task this is."""
 
 
 class Workload(abc.ABC):

@@ -24,15 +24,14 @@ def parse(command: Sequence[str]) -> Invocation:
     outputs, checkpoints = _option(task_command, "--output-prefix"), _option(task_command, "--checkpoint-path")
     if outputs is None:
         raise ValueError("the task's command has no --output-prefix")
-    # The number at the end of a map task's output prefix need not be the attempt's.
-    previous, numbered = _option(task_command, "--prev-checkpoint"), None if is_mapped(task_command) else outputs
+    previous = _option(task_command, "--prev-checkpoint")
     return Invocation(
         tuple(task_command),
         outputs,
         launcher_command=tuple(rest[:start]),
         fast_execute=fast_execute,
         raw_output_prefix=_option(task_command, "--raw-output-data-prefix"),
-        checkpoints=CheckpointPrefixes(checkpoints, previous, numbered) if checkpoints else None,
+        checkpoints=CheckpointPrefixes(checkpoints, previous, outputs, map_item()) if checkpoints else None,
         task_module=_after(task_command, "task-module"),
         task_function=_after(task_command, "task-name"),
         runtime_packages=tuple(os.environ.get(_RUNTIME_PACKAGES, "").split()),
@@ -43,6 +42,13 @@ def parse(command: Sequence[str]) -> Invocation:
 
 def is_mapped(task_command: Sequence[str]) -> bool:
     return os.path.basename(task_command[0]) == "pyflyte-map-execute"
+
+
+def map_item() -> str:
+    """The index by which `pyflyte-map-execute` picks its input. Empty in any other task."""
+    index = os.environ.get(os.environ.get("BATCH_JOB_ARRAY_INDEX_VAR_NAME", ""), "")
+    offset = os.environ.get("BATCH_JOB_ARRAY_INDEX_OFFSET", "")
+    return "+".join(filter(None, [offset, index]))
 
 
 def _after(words: Sequence[str], name: str) -> str | None:

@@ -13,7 +13,7 @@ from ...protocol.failure import Failure
 from ...protocol.messages import Verdict
 from ...protocol.workload import CheckpointPrefixes, Workload
 from ...storage import blobs, errors
-from .invocation import is_mapped
+from .invocation import is_mapped, map_item
 
 # flytekit reads its statsd settings from a section that it calls "secrets".
 _STATSD_VARIABLES = ("FLYTE_SECRETS_HOST", "FLYTE_SECRETS_PORT")
@@ -56,10 +56,8 @@ class Flyte1(Workload):
         checkpoint = getattr(parameters, "_checkpoint", None)
         if (current := getattr(checkpoint, "_checkpoint_dest", None)) is None:
             return None
-        outputs = str(parameters.output_metadata_prefix or "")
-        is_numbered = outputs.rstrip("/").rpartition("/")[2].isdecimal() and not is_mapped(sys.argv)
         previous = getattr(checkpoint, "_checkpoint_src", None)
-        return CheckpointPrefixes(current, previous, outputs if is_numbered else None)
+        return CheckpointPrefixes(current, previous, str(parameters.output_metadata_prefix or ""), map_item())
 
     def recoverable_error(self, text: str) -> Exception:
         from flytekit.exceptions.user import FlyteRecoverableException

@@ -32,13 +32,14 @@ class Attempt:
     """Flyte's `--checkpoint-path`."""
     previous: str | None = None
     output_prefix: str | None = None
-    """Given only where it ends in the attempt's number."""
+    item: str = ""
+    """Of a map task. Its output prefix may end in the item's number, or be shared by all items."""
 
     def announce(self) -> None:
         if self.previous:
             blobs.create(link_uri(self.prefix), self.previous.encode())
-        if self.output_prefix:
-            blobs.create(blobs.join(self.output_prefix, _POINTER), self.prefix.encode())
+        if self.output_prefix and self.output_prefix.rstrip("/").rpartition("/")[2].isdecimal():
+            blobs.create(blobs.join(self.output_prefix, self._pointer()), self.prefix.encode())
 
     def wait_for_last_saves(self) -> None:
         """Flyte starts a retry without waiting for the old pods, whose last checkpoint may be on its way."""
@@ -59,6 +60,9 @@ class Attempt:
                 yield prefix
                 prefix = _read_text(link_uri(prefix))
 
+    def _pointer(self) -> str:
+        return f"{_POINTER}-item-{self.item}" if self.item else _POINTER
+
     def _starting_points(self) -> Iterator[str]:
         if not self.previous:
             return
@@ -66,7 +70,7 @@ class Attempt:
         # An attempt whose pods never ran has left no link. Output prefixes, unlike these, differ only in a number.
         parent, _, number = (self.output_prefix or "").rstrip("/").rpartition("/")
         for earlier in reversed(range(int(number) if number.isdecimal() and len(number) <= 3 else 0)):
-            if prefix := _read_text(blobs.join(parent, str(earlier), _POINTER)):
+            if prefix := _read_text(blobs.join(parent, str(earlier), self._pointer())):
                 yield prefix
 
 
