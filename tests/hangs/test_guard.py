@@ -4,16 +4,15 @@ import asyncio
 import inspect
 import multiprocessing
 import os
-import runpy
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import flytekit
 import pytest
 
 from flytekitplugins.multigpu import Guarded, Timeouts, slow_section
+from health.fake_nvml import Gpus
 from registration import serialize
 
 ON = {"FLYTE_MULTIGPU_GUARD": "1"}
@@ -62,7 +61,7 @@ def test_a_busy_gpu_is_work(jobs, tmp_path):
         print("the kernel has ended")
         time.sleep(1000)  # after the kernel
 
-    gpus = runpy.run_path(str(Path(__file__).parents[1] / "checks" / "fake_nvml.py"))["Gpus"](tmp_path / "nvml")
+    gpus = Gpus(tmp_path / "nvml")
     gpus.change(1, utilisation=90)
     job = jobs.start(on_gpu, Guarded(timeouts=Timeouts(idle=3)), env=gpus.environment)
     job.wait_for_log("the kernel has ended")

@@ -30,7 +30,7 @@ needs_root = pytest.mark.skipif(not can_isolate(), reason="isolated pods need ro
 _TEST_ONLY_IMPORTS = ("pytest", "harness", "devcluster", "hypothesis", "faulty_store", "kit", "registration")
 # What an agent, a rank or the bundle cache makes in TMPDIR for its own use. The logs and the cache's entries may stay.
 _TEMPORARY = ("flyte-multigpu-" + 8 * "[!-]", "flyte-multigpu-bundles-*/*.lock", "flyte-multigpu-bundles-*/*.partial")
-_LIBRARIES_SHARED_MEMORY = ("torch_*", "nccl-*", "flyte-multigpu*")
+_LIBRARIES_SHARED_MEMORY = ("torch_*", "nccl-*", _TEMPORARY[0])
 
 
 @functools.cache
