@@ -130,6 +130,7 @@ def test_a_restart_downloads_only_what_the_pod_lacks(world, monkeypatch):
     resumed = world.pods(round=2)[0].resume()
     assert contents(resumed) == whole(1) and downloads == ["part-1"]
     (resumed / "shards" / "[0]").write_text("step X")
+    assert (resumed / "shards" / "[1]").read_text() == "step 1"  # Equal files are not links to each other.
     assert contents(world.pods(round=3)[0].resume()) == whole(1)
 
 

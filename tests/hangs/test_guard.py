@@ -12,7 +12,6 @@ import flytekit
 import pytest
 
 from flytekitplugins.multigpu import Guarded, Timeouts, slow_section
-from health.fake_nvml import Gpus
 from registration import serialize
 
 ON = {"FLYTE_MULTIGPU_GUARD": "1"}
@@ -60,6 +59,8 @@ def test_a_busy_gpu_is_work(jobs, tmp_path):
         time.sleep(9)
         print("the kernel has ended")
         time.sleep(1000)  # after the kernel
+
+    from health.fake_nvml import Gpus  # The imports at the top go into the pod too.
 
     gpus = Gpus(tmp_path / "nvml")
     gpus.change(1, utilisation=90)

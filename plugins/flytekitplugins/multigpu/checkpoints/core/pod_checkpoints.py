@@ -151,9 +151,10 @@ class PodCheckpoints:
 
     def _fetch(self, pin: Listing, wanted: list[File], directory: Path, transfer: Transfer) -> None:
         earlier = [each for each in self._resumed.glob("*/*") if each != directory]
+        uploaded = self.snapshots.copies_of(pin.name, wanted)
 
         def local_copies(file: File) -> list[Path]:
-            return [*self.snapshots.copies_of(pin.name, file), *(each / file.path for each in earlier)]
+            return [*uploaded.get(file, ()), *(each / file.path for each in earlier)]
 
         downloaded = self.series.fetch(wanted, directory, transfer, local_copies)
         files.make_folders(pin.folders, directory)

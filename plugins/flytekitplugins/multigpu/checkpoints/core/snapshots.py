@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -122,11 +122,16 @@ class Snapshots:
                         digests[name] = files.sha256_of(file)
         return {name: digest for name, digest in digests.items() if digest not in resumed.get(name, ())}
 
-    def copies_of(self, name: str, file: File) -> list[Path]:
-        """Where this pod may still have a file that it uploaded. Each is given out once, as ranks may write to it."""
-        number = file.uri.split("/")[-2]
-        copies = [part / number for part in (self._directory / name).glob("*")]
-        return [copy for copy in copies if copy.is_file() and copy.stat().st_nlink == 1]
+    def copies_of(self, name: str, wanted: Iterable[File]) -> dict[File, list[Path]]:
+        """Where this pod may still have files that it uploaded. Each is given out once, as ranks may write to it."""
+        takers: dict[tuple[str, str], File] = {}
+        for file in wanted:
+            takers.setdefault((file.uri.split("/")[-2], file.sha256), file)
+        parts = list((self._directory / name).glob("*"))
+        return {
+            file: [copy for part in parts if (copy := part / number).is_file() and copy.stat().st_nlink == 1]
+            for (number, _), file in takers.items()
+        }
 
     def keep_only(self, newest_complete: Name, last_uploaded: Name, count: int, pending: Collection[Name]) -> None:
         """The newest complete one, and `count` of those that may yet be."""
