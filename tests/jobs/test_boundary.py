@@ -277,6 +277,7 @@ def test_what_kubectl_exec_leaves_running_survives_a_restart(jobs):
 
     job = jobs.start(train, ElasticTorch())
     job.wait_for_log("] training")
+    jobs.own_commands.append("sleep 600")
     debugger = job.pod().exec(["sh", "-c", "sleep 600 >/dev/null 2>&1 & echo $!"])
     (jobs.shared / "pid").write_text(debugger.stdout)
     (jobs.shared / "pid").rename(jobs.shared / "crash")

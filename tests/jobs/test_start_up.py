@@ -46,6 +46,7 @@ def test_no_dns_unlike_interfaces_a_decoy_bridge_and_a_taken_port(jobs, config):
         "import os, socket, time; taken = [socket.create_server(('', port)) for port in (23456, 29400, 29500)]\n"
         "if not os.fork(): os.closerange(0, 3); time.sleep(120)"
     )
+    jobs.own_commands.append(squat)
     assert job.pod("worker-0").exec([sys.executable, "-c", squat]).returncode == 0
     job.pod("worker-1").release()
     assert job.result() == "0 1"

@@ -131,6 +131,8 @@ class Jobs:
         self._jobs = []
         self.left_behind = []
         """By all jobs, as `close` found it."""
+        self.own_commands = []
+        """What the test itself has left running in a pod, and no agent may end."""
         self.cluster_options = {"system_retries": 0}
         """Change these before the first job. Without system retries, a test sees the first attempt's error."""
         self.shared = directory / "shared"
@@ -146,7 +148,8 @@ class Jobs:
     def close(self):
         cluster, self._cluster = self._cluster, None
         jobs, self._jobs = self._jobs, []
-        self.left_behind += [each for job in jobs for each in job.left_behind()]
+        left = [each for job in jobs for each in job.left_behind()]
+        self.left_behind += [each for each in left if not each.endswith(tuple(self.own_commands))]
         if cluster:
             cluster.close()
 

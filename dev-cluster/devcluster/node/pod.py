@@ -79,7 +79,8 @@ class Pod:
 
     def processes(self) -> list[int]:
         """The machine's ids of the live processes, the main one first."""
-        container = self._container
+        with self._lock:  # A container can run, and log, before its start has returned.
+            container = self._container
         if container is None:
             return []
         return sorted((process.pid for process in container.processes()), key=lambda pid: pid != container.pid)
