@@ -28,14 +28,13 @@ INSTALL_STEP = re.compile(r"uv pip install|install\.sh|flyte-multigpu")
 
 @pytest.fixture(scope="module")
 def torch_index(tmp_path_factory):
-    """An index of the CPU wheel if pip knows of one on disk, because uv does not read pip's settings."""
+    """Stands in for PyTorch's index, which many networks block. Without a CPU wheel on disk, torch is PyPI's."""
     links = Path(os.environ.get("PIP_FIND_LINKS", "/nonexistent"))
-    if (found := next(links.glob(f"torch-{DEFAULT_TORCH}+cpu-*.whl"), None)) is None:
-        return None
     index = tmp_path_factory.mktemp("index")
-    (index / "torch").mkdir()
-    (index / "torch" / "index.html").write_text(f'<a href="{found.as_uri()}">{found.name}</a>')
-    return index.as_uri()
+    if found := next(links.glob(f"torch-{DEFAULT_TORCH}+cpu-*.whl"), None):
+        (index / "torch").mkdir()
+        (index / "torch" / "index.html").write_text(f'<a href="{found.as_uri()}">{found.name}</a>')
+    return index
 
 
 class Build:
@@ -86,7 +85,7 @@ def build(tmp_path, tools):
 
 
 def test_the_cpu_dockerfile(build, torch_index):
-    doctor = build.follow(ROOT / "dev-cluster" / "real" / "Dockerfile.cpu", ROOT, TORCH_INDEX=torch_index)
+    doctor = build.follow(ROOT / "dev-cluster" / "real" / "Dockerfile.cpu", ROOT, TORCH_INDEX=torch_index.as_uri())
     assert re.search(r"horovod +pass", doctor), doctor
     output = build.run(f"python {ROOT}/tests/support/installed_job.py 1", build.root)
     assert output.splitlines()[-1].startswith(f"2 ranks with {build.root}/opt/venv/")
@@ -96,11 +95,12 @@ def test_the_image_spec(build, torch_index, wheel, monkeypatch):
     monkeypatch.chdir(wheel.parent.parent)
     defaults = {"TIMEOUT_HANG": "2 min", "HEALTH_CHECKS": "site:only_in_a_pod"}
     plugin = wheel.relative_to(Path.cwd())
-    spec = multigpu_image(plugin, cuda=None, horovod=True, torch_index=torch_index, defaults=defaults)
+    spec = multigpu_image(plugin, cuda=None, horovod=True, torch_index=torch_index.as_uri(), defaults=defaults)
     (context := build.root / "context").mkdir()
     create_docker_context(spec, context)
     venv.create(build.root / "opt/micromamba/envs/runtime")  # In place of micromamba's Python.
     doctor = build.follow(context / "Dockerfile", context)
     assert re.search(r"horovod +pass", doctor), doctor
     assert build.env["FLYTE_MULTIGPU_TIMEOUT_HANG"] == "2 min"
-    assert list((build.root / "opt/micromamba").glob(f"envs/runtime/lib/*/*/torch-{DEFAULT_TORCH}+cpu.dist-info"))
+    version = f"{DEFAULT_TORCH}+cpu" if (torch_index / "torch").exists() else DEFAULT_TORCH
+    assert list((build.root / "opt/micromamba").glob(f"envs/runtime/lib/*/*/torch-{version}.dist-info"))
