@@ -6,6 +6,7 @@ import gc
 import http.server
 import json
 import os
+import socket
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +65,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 128
+
+    def server_bind(self):
+        # Left to itself, the kernel may grow the buffer until it takes a whole part that nobody reads.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, MIB // 4)
+        super().server_bind()
 
     def handle_error(self, *_):
         """Clients give up in the middle of requests."""
