@@ -4,6 +4,7 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 TOOLS := .venv/platform-tools
 STORE_TOOLS := .venv/store-tools
+UV := .venv/uv/bin/uv
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -12,7 +13,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # A step's output is shown only if it fails.
 QUIETLY := sh -c 'output=$$("$$@" 2>&1) || { status=$$?; printf "%s\n" "$$output" "Failed: $$*" >&2; exit $$status; }' --
 
-.PHONY: demo test test-slow test-all test-platform test-stores lint bench bytecode
+.PHONY: demo test test-slow test-all test-platform test-stores test-horovod-nccl lint bench bytecode
 
 demo: .venv/.horovod bytecode
 	@echo "==> Training with Horovod on a dev-cluster of two pods"
@@ -35,6 +36,17 @@ test-platform: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 test-stores: $(TOOLS)/.installed $(STORE_TOOLS)/.azurite $(STORE_TOOLS)/.gcs .venv/.dev bytecode
 	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin STORE_TOOLS=$(CURDIR)/$(STORE_TOOLS) \
 		CONTRACT_STORES="folder moto minio minio_tls azurite fake_gcs" $(BIN)/pytest --slow tests/storage/test_contract.py $(ARGS)
+
+# Compiles and links what every CUDA image with Horovod does. It needs no GPU, and runs nothing on one.
+NCCL_BUILD := .venv/horovod-nccl
+CUDA_ARCHITECTURE ?= 90
+test-horovod-nccl: $(UV)
+	@echo "==> Installing $(TORCH) and the nvcc of its CUDA release into $(NCCL_BUILD) (6 GB)"
+	@$(QUIETLY) $(UV) venv --allow-existing --python $(BIN)/python $(NCCL_BUILD)
+	@$(QUIETLY) $(UV) pip install --python $(NCCL_BUILD) --editable '.[horovod]' $(TORCH) 'cuda-toolkit[nvcc,cccl]' pip
+	HOROVOD_CUDA_HOME=$$(echo $(CURDIR)/$(NCCL_BUILD)/lib/*/site-packages/nvidia/cu[0-9]*) \
+		HOROVOD_BUILD_CUDA_CC_LIST=$(CUDA_ARCHITECTURE) \
+		$(NCCL_BUILD)/bin/flyte-multigpu install-horovod --require-nccl --rebuild --cache-dir $(NCCL_BUILD)/cache $(ARGS)
 
 # About two hours, half an hour of it watching an agent. scale.py and soak.py need root.
 FIGURES := build/figures.json
@@ -79,6 +91,9 @@ $(BIN)/python:
 	@$(QUIETLY) $(BIN)/pip install --editable '.[horovod,examples,dev]' $(TORCH) \
 		"boto3<=$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
 	@touch $@
+
+$(UV): | $(BIN)/python
+	@$(QUIETLY) $(BIN)/pip install --target .venv/uv uv==0.13.7
 
 $(TOOLS)/.installed: | $(BIN)/python
 	@command -v micromamba >/dev/null || { \
