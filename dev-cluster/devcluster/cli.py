@@ -19,6 +19,7 @@ from flyteidl.core.execution_pb2 import WorkflowExecution
 from flyteidl.service.admin_pb2_grpc import AdminServiceStub
 
 from devcluster.logs import LogReader
+from devcluster.server import queue
 from devcluster.state import State
 from devcluster.waiting import wait_until
 
@@ -121,6 +122,34 @@ def logs(state: State, follow: bool, execution: str | None) -> None:
         if last:
             return
         time.sleep(0.2)
+
+
+@main.command()
+@with_state
+@click.argument("execution")
+def suspend(state: State, execution: str) -> None:
+    """Take all pods of an execution's PyTorchJob or MPIJob away, as a queue does. The attempt stays."""
+    _ask_queue(state, "Suspend", execution)
+    click.echo(f"The job of {execution} is suspended.")
+
+
+@main.command()
+@with_state
+@click.argument("execution")
+def resume(state: State, execution: str) -> None:
+    """Start new pods for a suspended job."""
+    _ask_queue(state, "Resume", execution)
+    click.echo(f"The job of {execution} has resumed.")
+
+
+def _ask_queue(state: State, method: str, execution: str) -> None:
+    if (record := state.running()) is None:
+        raise click.ClickException(_summary(None))
+    with grpc.insecure_channel(record["endpoint"], [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary(f"/{queue.SERVICE}/{method}")(execution.encode())
+        except grpc.RpcError as error:
+            raise click.ClickException(f"{error.details()} `status` lists the executions.") from None
 
 
 def _given_s3(url: str) -> dict[str, str]:

@@ -8,13 +8,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
+from flyteidl.admin.execution_pb2 import ExecutionCreateRequest
+from flyteidl.admin.task_execution_pb2 import TaskExecutionListRequest
+from flyteidl.admin.task_pb2 import TaskCreateRequest
+from flyteidl.core.execution_pb2 import TaskExecution
+from flyteidl.core.identifier_pb2 import TASK
+from flyteidl.service.admin_pb2_grpc import AdminServiceStub
 from flytekit.configuration import Config
 from flytekit.exceptions.user import FlyteEntityNotExistException
 from flytekit.models.core.execution import WorkflowExecutionPhase
 from flytekit.remote import FlyteRemote
 
 import devcluster
+from devcluster.server.serve import serve
+from devcluster.state import State
+from devcluster_tests.shell_tasks import IDLE, eventually, pytorch, shell
 
 COMMAND = Path(devcluster.__file__).parents[1] / "dev-cluster"
 
@@ -110,6 +120,26 @@ def test_terminate(remote):
     remote.terminate(execution, "enough")
     closure = finish(remote, execution).closure
     assert (closure.phase, closure.abort_metadata.cause) == (WorkflowExecutionPhase.ABORTED, "enough")
+
+
+def test_suspend_and_resume(tmp_path, cluster):
+    session = Session(tmp_path)
+    session.config.parent.mkdir()
+    template = pytorch(shell(IDLE))
+    template.id.resource_type = TASK
+    with serve(cluster) as endpoint, grpc.insecure_channel(endpoint, [("grpc.enable_http_proxy", 0)]) as channel:
+        State(session.config.parent).announce(endpoint=endpoint)
+        admin = AdminServiceStub(channel)
+        admin.CreateTask(TaskCreateRequest(id=template.id, spec={"template": template}))
+        admin.CreateExecution(ExecutionCreateRequest(name="queued", spec={"launch_plan": template.id}))
+        eventually(lambda: len(cluster.platform.pods) == 2 or None)
+        session.run(COMMAND, "suspend", "queued")
+        node = {"node_id": "n0", "execution_id": {"name": "queued"}}
+        [attempt] = admin.ListTaskExecutions(TaskExecutionListRequest(node_execution_id=node)).task_executions
+        assert (attempt.closure.phase, cluster.processes()) == (TaskExecution.QUEUED, [])
+        session.run(COMMAND, "resume", "queued")
+        eventually(lambda: len(cluster.platform.pods) == 4 or None)
+        assert "no execution absent" in session.run(COMMAND, "suspend", "absent", status=1)
 
 
 def test_unknown_things_are_not_found(session, remote):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from devcluster import PodPlan
+from devcluster import PodPlan, Refused
 from devcluster_tests.shell_tasks import IDLE, ON_FAILURE, error_file, eventually, mpi, pytorch, ready, shell
 
 STEERED = f'test -z "$STEP" || eval "$STEP"; {IDLE}'
@@ -44,7 +44,7 @@ def test_by_default_pods_outlive_the_job_until_its_ttl(cluster):
     assert kept.processes()
 
 
-@pytest.mark.parametrize("fault", ["kill", "evict"])
+@pytest.mark.parametrize("fault", ["kill", "evict", "evict_for_pressure"])
 def test_without_restarts_one_pod_fails_the_job_at_the_users_cost(cluster, fault):
     run = cluster.start(pytorch(shell(IDLE)))
     getattr(ready(run, "worker-0", "worker-1")[1], fault)()
@@ -80,6 +80,54 @@ def test_a_deleted_pod_is_replaced(isolated):
     assert (new.name, new.log()) == (old.name, "second\nready\n")
     assert new.address != old.address and new.directory != old.directory
     assert eventually(lambda: lead.exec(["getent", "hosts", new.name]).stdout).split()[0] == new.address
+
+
+def test_pod_0_comes_back_after_each_fault_and_a_new_pod_has_no_restarts(either):
+    run = either.start(pytorch(shell(IDLE), restart=ON_FAILURE, backoffLimit=2))
+    for fault in ("evict_for_pressure", "evict", "lose"):
+        [old] = ready(run, "worker-0")
+        old.kill()
+        old.wait_for_log(r"ready\nready")
+        getattr(old, fault)()
+        if fault == "lose":
+            old.evict()
+        assert ready(run, "worker-0") != [old]
+    assert (run.outcome, run.pod("worker-1").exit_codes) == (None, [])
+
+
+@pytest.mark.parametrize("kind", ["pytorch", "mpi"])
+def test_a_suspended_job_ignores_exits_and_resumes_on_the_same_prefix(isolated, kind):
+    task = shell('trap "exit ${STEP:-1}" TERM; echo "$1"; echo ready; sleep 600 & wait')
+    names = ["worker-0", "worker-1", *["launcher"] * (kind == "mpi")]
+    template = mpi(task, command=["env"]) if kind == "mpi" else pytorch(task)
+    run = isolated.start(template, plans=steps(worker_0="0", launcher="0"))
+    old = ready(run, *names)
+    run.suspend()
+    [attempt] = run.execution.attempts
+    assert ([pod.exit_codes for pod in old[:2]], isolated.processes()) == ([[0], [1]], [])
+    assert attempt.conditions.get("Suspended")
+    run.resume()
+    new = ready(run, *names)
+    assert not set(new) & set(old)
+    assert {pod.log() for pod in old + new} == {f"{attempt.output_prefix}\nready\n"}
+    eventually(lambda: attempt.conditions.current().kind == "Running" or None)
+
+
+def test_a_lost_pod_stays_through_a_suspension(cluster):
+    run = cluster.start(pytorch(shell(IDLE), restart=ON_FAILURE))
+    lost, other = ready(run, "worker-0", "worker-1")
+    lost.lose()
+    run.suspend()
+    run.resume()
+    assert ready(run, "worker-1") != [other]
+    assert (run.pod("worker-0"), lost.terminating) == (lost, True)
+
+
+def test_one_pod_cannot_be_suspended(cluster):
+    run = cluster.start(shell(IDLE))
+    ready(run, "pod")
+    with pytest.raises(Refused, match="not running a PyTorchJob"):
+        run.suspend()
 
 
 def test_a_deleted_pod_that_exits_cleanly_in_a_later_second_ends_the_job(cluster):

@@ -45,7 +45,7 @@ class Job:
 
     def __init__(self, cluster, task, run, bundle_uri):
         self.cluster, self.task, self.run, self.bundle_uri = cluster, task, run, bundle_uri
-        self.pod, self.logs = run.pod, run.logs
+        self.pod, self.logs, self.suspend, self.resume = run.pod, run.logs, run.suspend, run.resume
 
     def wait_for_log(self, text, count=1, timeout=120):
         """Until the pods together have logged `text` that many times."""

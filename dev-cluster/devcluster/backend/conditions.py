@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-Kind = Literal["Created", "Running", "Restarting", "Succeeded", "Failed"]
+Kind = Literal["Created", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 _OPPOSITE = {"Running": "Restarting", "Restarting": "Running"}
 
 
@@ -38,9 +38,12 @@ class Conditions:
         if self.get("Failed") or self.get(kind):
             return
         kept = [condition for condition in self._listed if condition.kind not in (kind, _OPPOSITE.get(kind))]
-        if kind in ("Succeeded", "Failed"):
-            kept = [dataclasses.replace(c, holds=False) if c.kind == "Running" else c for c in kept]
         self._listed = [*kept, Condition(kind, self.clock(), message)]
+        if kind in ("Suspended", "Succeeded", "Failed"):
+            self.clear("Running")
+
+    def clear(self, kind: Kind) -> None:
+        self._listed = [dataclasses.replace(c, holds=False) if c.kind == kind else c for c in self._listed]
 
     def current(self) -> Condition:
         """Kubernetes stores whole seconds. Of the newest, Flyte takes the first in the list."""

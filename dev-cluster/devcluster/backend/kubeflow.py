@@ -26,6 +26,8 @@ exit 1
 
 
 class KubeflowJob(Job):
+    replaces_failed_pods = False
+
     def __init__(
         self, execution: Execution, attempt: Attempt, specs: dict[str, PodSpec], policy: common_pb2.RunPolicy
     ) -> None:
@@ -45,13 +47,13 @@ class KubeflowJob(Job):
         with self._stamping:
             pods = {name: pod for name, pod in self.attempt.pods.copy().items() if pod not in self._removed}
             seen = [(pod, pod.phase, pod.terminating, pod.restarts) for pod in pods.values()]
-            if seen != self._last_seen and not self._conditions.end:
+            if seen != self._last_seen and not (self._conditions.end or self._conditions.get("Suspended")):
                 self._last_seen = seen
                 self.stamp_conditions(pods)
         super().pod_changed()
 
     def reconcile(self) -> bool:
-        if not self._conditions.end:
+        if not self._conditions.end and not self._follow_suspension():
             self._enforce_limits()
             self._replace_deleted_pods()
         with self._stamping:
@@ -77,8 +79,32 @@ class KubeflowJob(Job):
             timer.daemon = True
             timer.start()
 
+    def _follow_suspension(self) -> bool:
+        """Whether the job is suspended. A pod that is still there when the job resumes is judged like any other."""
+        pods, wanted = self.attempt.pods.copy(), self.attempt.suspended
+        with self._stamping:
+            if self._conditions.end or wanted == bool(self._conditions.get("Suspended")):
+                return wanted
+            if wanted:
+                self._conditions.stamp("Suspended")
+            else:
+                self._removed.update(pod for pod in pods.values() if pod.deleted and pod.ended.is_set())
+                self._started = time.monotonic()
+                self._conditions.clear("Suspended")
+        for short_name, pod in pods.items():
+            if not wanted:
+                if pod in self._removed:
+                    self.create_pod(short_name)
+            elif pod.lost:
+                pod.mark_terminating()
+            else:
+                pod.evict()
+        return wanted
+
     def _replace_deleted_pods(self) -> None:
         for short_name, pod in self.attempt.pods.copy().items():
+            if self.replaces_failed_pods and pod.phase == "Failed" and pod.evicted and not pod.deleted:
+                pod.evict()
             if pod.deleted and pod.ended.is_set() and pod not in self._removed:
                 self.pod_changed()  # No pod goes before its last phase has been judged.
                 self._removed.add(pod)
@@ -87,7 +113,8 @@ class KubeflowJob(Job):
                     self.create_pod(short_name)
 
     def _enforce_limits(self) -> None:
-        restarts = sum(pod.restarts for pod in self.attempt.pods.values() if pod.phase == "Running")
+        pods = [pod for pod in self.attempt.pods.values() if pod.phase == "Running" and pod not in self._removed]
+        restarts = sum(pod.restarts for pod in pods)
         if 0 < self._policy.backoff_limit <= restarts:
             reason = "it has reached its backoff limit"
         elif 0 < self._policy.active_deadline_seconds <= time.monotonic() - self._started:
@@ -122,11 +149,12 @@ class PyTorchJob(KubeflowJob):
         spec = dataclasses.replace(spec, env=env, field_env={**spec.field_env, "_F_WN": "metadata.name"})
         super().__init__(execution, attempt, _workers(count, spec), task.run_policy)
         self.zone = Zone()
+        self.replaces_failed_pods = spec.restart_policy != "Never"
 
     def stamp_conditions(self, pods: dict[str, Pod]) -> None:
         states = [(pod.phase, pod.terminating) for pod in pods.values()]
         phases = [phase for phase, _ in states]
-        restarts = self.specs["worker-0"].restart_policy != "Never"
+        restarts = self.replaces_failed_pods
         if "Failed" in phases and restarts:
             self._conditions.stamp("Restarting")
         if "Succeeded" in phases:

@@ -27,6 +27,7 @@ class Attempt:
     previous_checkpoint_prefix: str | None
     error: Failure | None = None
     finished: bool = False
+    suspended: bool = False  # a Kubeflow job's `runPolicy.suspend`
     conditions: Conditions = dataclasses.field(default_factory=Conditions)  # of a Kubeflow job
     pods: dict[str, Pod] = dataclasses.field(default_factory=dict)  # the newest of each short name
     all_pods: list[Pod] = dataclasses.field(default_factory=list, repr=False)  # replaced ones too

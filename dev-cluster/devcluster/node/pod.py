@@ -42,7 +42,7 @@ class Pod:
         self.orphans: list[str] = []
         self.shared_memory_left: list[str] = []
         self.restarts = 0
-        self.deleted = self.terminating = self.lost = self.oom_killed = False
+        self.deleted = self.terminating = self.lost = self.oom_killed = self.evicted = False
         self.replaceable = True
         self.ended = threading.Event()
         self._link = network.attach(plan.interface, plan.decoy_bridge) if network else None
@@ -113,6 +113,14 @@ class Pod:
         """Delete the pod: SIGTERM now, SIGKILL after its grace period. Returns at once."""
         self.replaceable = replace
         self.delete()
+
+    def evict_for_pressure(self) -> None:
+        """What a kubelet that is short of memory or disk does: SIGKILL, and the pod is Failed but not deleted."""
+        self._running_container()
+        with self._lock:
+            self.evicted = True
+            self._stop()
+            self._signal(signal.SIGKILL)
 
     def disconnect(self, *peers: "Pod") -> None:
         """Silently drop all the pod's traffic, or only what it sends to `peers`."""
@@ -206,7 +214,7 @@ class Pod:
             self.phase = "Failed"
         finally:
             if self.exit_codes and not self.lost:
-                self.phase = "Failed" if self.exit_codes[-1] else "Succeeded"
+                self.phase = "Failed" if self.exit_codes[-1] or self.evicted else "Succeeded"
             if self._link and not self.lost:  # a lost pod's address must go on swallowing packets
                 with self._lock:
                     self._link.namespace.close()

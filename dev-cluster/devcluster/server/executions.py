@@ -149,6 +149,8 @@ def _describe(entry: Entry) -> Any:
 
 def _describe_attempt(node_id: Any, attempt: Attempt) -> Any:
     closure = _phase(attempt.finished, attempt.error)
+    if attempt.suspended and not attempt.finished:
+        closure["phase"] = "QUEUED"
     if "error" in closure and attempt.error:
         closure["error"]["code"] = attempt.error.code
     identifier = {"task_id": attempt.task, "node_execution_id": node_id, "retry_attempt": attempt.number}

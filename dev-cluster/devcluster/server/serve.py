@@ -12,6 +12,7 @@ from devcluster.cluster import Cluster
 from devcluster.errors import Refused
 from devcluster.server.dataproxy import DataProxy
 from devcluster.server.executions import Executions
+from devcluster.server.queue import Queue
 from devcluster.server.registry import Registry
 from devcluster.server.rpc import Servicer
 
@@ -30,6 +31,7 @@ def serve(cluster: Cluster, port: int = 0) -> Iterator[str]:
         admin_pb2_grpc.add_AdminServiceServicer_to_server(servicer, server)
         auth_pb2_grpc.add_AuthMetadataServiceServicer_to_server(servicer, server)
         dataproxy_pb2_grpc.add_DataProxyServiceServicer_to_server(servicer, server)
+        server.add_generic_rpc_handlers([Queue(executions).handler()])
         try:
             port = server.add_insecure_port(f"127.0.0.1:{port}")
         except RuntimeError:
