@@ -14,7 +14,7 @@ from ..adapters.flyte1.invocation import parse
 from ..agent import main
 from ..features.agent import SERVICES
 from ..launchers import LAUNCHERS
-from ..settings.job import JobRequest, StartMethod
+from ..settings.job import JobRequest, NumaBinding, StartMethod
 from ..settings.timeouts import Timeouts
 from ..settings.values import parse_names
 from ..system import caller
@@ -41,6 +41,7 @@ def _timeouts(context: click.Context, parameter: click.Parameter, given: tuple[s
 @click.option("--start-method", type=click.Choice(get_args(StartMethod)))
 @click.option("--max-restarts", type=click.IntRange(min=0))
 @click.option("--report-only", type=bool, default=None)
+@click.option("--numa-binding", type=click.Choice(get_args(NumaBinding)))
 @click.option("--last-call", type=float, metavar="SECONDS")
 @click.option("--monitor-interval", type=float, metavar="SECONDS")
 @click.option("--skip-checks", type=parse_names, default=None, metavar="NAME,...")

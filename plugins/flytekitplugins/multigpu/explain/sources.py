@@ -57,10 +57,13 @@ def settings_in_force(settings: Settings, variables: Variables) -> list[Setting]
         setting("start_method", settings.start_method, job.start_method),
         setting("skip_checks", ", ".join(settings.skip_checks) or "none", job.skip_checks),
     ]
+    if job.launcher != "single" and (job.numa_binding or variables.source(f"{PREFIX}NUMA_BINDING")):
+        rows.append(setting("numa_binding", settings.numa_binding, job.numa_binding))
     checks = [(job.user_checks, _AUTHOR), (settings.platform_checks, variables.source(f"{PREFIX}HEALTH_CHECKS"))]
     rows += [Setting("health_checks", ", ".join(names), source) for names, source in checks if names and source]
     shown = {*(f"TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES), *(row.name.upper() for row in rows)}
     shown.add(platform.FORCE_REPORT_ONLY.removeprefix(PREFIX))
+    shown.add("NUMA_BINDING")
     for variable, value in sorted(variables.values.items()):
         name, source = variable.removeprefix(PREFIX), variables.source(variable)
         if source and name not in shown and not problems({variable: value}):

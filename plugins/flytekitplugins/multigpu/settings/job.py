@@ -8,6 +8,7 @@ from typing import Literal
 from .timeouts import Timeouts
 
 StartMethod = Literal["forkserver", "fork", "spawn"]
+NumaBinding = Literal["node", "socket", "exclusive", "core-complex", "off"]
 
 AGENT_COMMAND = ("flyte-multigpu", "pod")
 # For `python -c`, which puts the working directory first on the import path, where a user's file could hide a library.
@@ -39,6 +40,7 @@ class JobRequest:
     monitor_interval: float | None = None
     user_checks: tuple[str, ...] = ()
     skip_checks: tuple[str, ...] | None = None
+    numa_binding: NumaBinding | None = None
 
     @property
     def pods(self) -> int:
@@ -57,6 +59,7 @@ class JobRequest:
             "start-method": self.start_method,
             "max-restarts": self.max_restarts,
             "report-only": self.report_only,
+            "numa-binding": self.numa_binding,
             "last-call": self.last_call,
             "monitor-interval": self.monitor_interval,
             "skip-checks": None if self.skip_checks is None else ",".join(self.skip_checks),

@@ -6,9 +6,9 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, get_args
 
-from .job import JobRequest, StartMethod
+from .job import JobRequest, NumaBinding, StartMethod
 from .timeouts import TIMEOUT_NAMES, ResolvedTimeouts, Timeouts, to_seconds
 from .values import parse_count, parse_names, parse_switch, variable
 
@@ -23,6 +23,7 @@ VARIABLES = (
     *(f"{PREFIX}TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES),
     *(PREFIX + name for name in ("MAX_RESTARTS", "REPORT_ONLY", "START_METHOD", "LOG_DIR", "SCRATCH_DIR")),
     f"{PREFIX}EVENTS",
+    f"{PREFIX}NUMA_BINDING",
     *(PREFIX + name for name in ("GUARD", "SKIP_CHECKS", "HEALTH_CHECKS", "CHECK_TIMEOUT")),
 )
 
@@ -42,6 +43,7 @@ class Settings:
     platform_checks: tuple[str, ...] = ()
     log_dir: str | None = None
     check_timeout: float = DEFAULT_CHECK_TIMEOUT
+    numa_binding: NumaBinding = "off"
 
     @property
     def beat_interval(self) -> float:
@@ -65,8 +67,10 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
     report_only = choose(job.report_only, "REPORT_ONLY", parse_switch, False)
     _read(environ, "GUARD", parse_switch)
     max_restarts = choose(job.max_restarts, "MAX_RESTARTS", parse_count, DEFAULT_MAX_RESTARTS)
+    numa_binding: NumaBinding = choose(job.numa_binding, "NUMA_BINDING", parse_numa_binding, "off")
     if job.launcher == "single":  # The variable is meant for training, and a plain function may not be safe to repeat.
         max_restarts = job.max_restarts or 0
+        numa_binding = "off"  # Nor has it one GPU that is its own.
     return Settings(
         job=job,
         timeouts=ResolvedTimeouts().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
@@ -75,6 +79,7 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         start_method=choose(job.start_method, "START_METHOD", _parse_start_method, "forkserver"),
         skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),
         platform_checks=choose(None, "HEALTH_CHECKS", parse_names, ()),
+        numa_binding=numa_binding,
         log_dir=_read(environ, "LOG_DIR", str),
         check_timeout=choose(None, "CHECK_TIMEOUT", partial(to_seconds, "check_timeout"), DEFAULT_CHECK_TIMEOUT),
     )
@@ -112,6 +117,14 @@ def _platform_timeouts(environ: Mapping[str, str]) -> Timeouts:
         return Timeouts(**given)
     except ValueError as error:
         raise SettingError(f"{PREFIX}TIMEOUT_HANG and {PREFIX}TIMEOUT_COLLECTIVE: {error}") from None
+
+
+def parse_numa_binding(text: str) -> NumaBinding:
+    modes: dict[str, NumaBinding] = {mode: mode for mode in get_args(NumaBinding)}
+    try:
+        return modes.get(text.strip().lower().replace("_", "-")) or ("node" if parse_switch(text) else "off")
+    except ValueError:
+        raise ValueError(f"{text!r} is not a NUMA binding. Write one of {', '.join(modes)}") from None
 
 
 def _parse_start_method(text: str) -> StartMethod:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..settings.job import MAX_PODS, MAX_RANKS_PER_POD, JobRequest, StartMethod
-from ..settings.platform import DEFAULT_MAX_RESTARTS
+from ..settings.job import MAX_PODS, MAX_RANKS_PER_POD, JobRequest, NumaBinding, StartMethod
+from ..settings.platform import DEFAULT_MAX_RESTARTS, parse_numa_binding
 from ..settings.timeouts import Timeouts, to_seconds
 
 
@@ -29,6 +29,8 @@ class Supervision:
     """Restarts in place within one of Flyte's attempts."""
     report_only: bool | None = None
     """Diagnose, but never kill."""
+    numa_binding: str | bool | None = None
+    """Keeps each rank on CPUs near its GPU, as `torchrun --numa-binding` does. True means "node"."""
 
     def __post_init__(self) -> None:
         self.request()
@@ -50,6 +52,7 @@ class Supervision:
             timeouts=self.timeouts or Timeouts(),
             user_checks=_check_names(self.health_checks),
             skip_checks=_skipped(self.skip_checks),
+            numa_binding=_numa_binding(self.numa_binding, launcher),
             **choices,
         )
 
@@ -130,6 +133,16 @@ def _check_names(checks: object) -> tuple[str, ...]:
             pass  # Some built-in functions have no signature to look at.
         names.append(f"{name}-{len(names) + 1}" if name in names else name)
     return tuple(names)
+
+
+def _numa_binding(value: object, launcher: str) -> NumaBinding | None:
+    if value is None:
+        return None
+    mode = getattr(value, "affinity_mode", value)  # torch's own NumaOptions, and its AffinityMode.
+    binding = parse_numa_binding(str(getattr(mode, "value", mode)))
+    if launcher == "single" and binding != "off":
+        raise ValueError("numa_binding is for ranks with a GPU each. Use ElasticTorch or SafeHorovod, or remove it")
+    return binding
 
 
 def _skipped(names: object) -> tuple[str, ...] | None:
