@@ -43,6 +43,8 @@ class Pod:
     code_environment: dict[str, str] = field(default_factory=dict)
     """The variables with which a process finds the task's code."""
     code_needs_fresh_process: bool = False
+    has_run: bool = False
+    """Whether it has hosted ranks."""
     to_coordinator: Callable[[Message], None] | None = None
     leave_deadline: float = math.inf
     """When all work must have ended, once the pod has got SIGTERM. On the clock of `time.monotonic`."""

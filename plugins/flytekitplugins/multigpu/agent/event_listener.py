@@ -20,8 +20,14 @@ class EventListener:
     def checked(self, findings: Sequence[Finding]) -> None:
         """Some of this pod's health checks have run."""
 
-    def leads(self, roster: Roster) -> None:
-        """This pod is the attempt's lead. Only then are `heard` and `decided` called."""
+    def leads(self, roster: Roster, term: int) -> None:
+        """This pod is the attempt's lead, the first if `term` is 0. Only then are `heard` and `decided` called."""
+
+    async def hands_over(self) -> None:
+        """This pod is about to give up the lead, with no verdict. Returns within a second or two."""
+
+    def stopped_leading(self) -> None:
+        """It has given up the lead, or has found that another pod took it."""
 
     def heard(self, index: int, message: Message) -> None:
         """Sees each pod's messages, from its `Hello` on, just before the coordinator does."""

@@ -49,7 +49,7 @@ class Lead:
         if not pod.cluster.is_one_pod and not await self._open_to_pods():
             await ending.settle_and_exit(pod, m.Verdict(diagnoses.lead_lost(pod.identity.name, "it started again")))
             return
-        pod.listener.leads(self._coordinator.roster)
+        pod.listener.leads(self._coordinator.roster, 0)
         pod.background(self._read_records())
         pod.to_coordinator = self._from_own_pod
         self._runner.introduce()

@@ -53,6 +53,8 @@ class RoundRunner:
         self.beat()
         if self.leaving:
             self._pod.send(m.Leaving())
+        elif self._stopping and not self._stopping.done():
+            self._stopping.add_done_callback(lambda _: self.introduce())  # Rounds do not overlap, under any lead.
         elif self._readiness:
             self._pod.send(self._readiness)
 
@@ -108,7 +110,7 @@ class RoundRunner:
         self._pod.send(m.Opened(request.round, await self._launcher.open(self._pod, request)))
 
     async def _start(self, start: m.Start) -> None:
-        self._pod.step = Step.RUNNING
+        self._pod.step, self._pod.has_run = Step.RUNNING, True
         disk.make_room(self._pod.directory)
         self._full_disk = ""
         self._pod.send(m.DiskFull(""))

@@ -350,7 +350,14 @@ class Coordinator:
                 rendezvous.shared, {str(r): rendezvous.by_rank.get(str(r), {}) for r in assignment.ranks}
             )
             start = m.Start(
-                round.number, assignment, position, len(assignments), round.world_size, own, self._budget.used
+                round.number,
+                assignment,
+                position,
+                len(assignments),
+                round.world_size,
+                own,
+                self._budget.used,
+                self._settings.max_restarts - self._budget.used,
             )
             self._actions.append(Send(assignment.index, start))
 

@@ -54,7 +54,7 @@ class TorchLauncher(RankLauncher):
             "ROLE_WORLD_SIZE": start.world_size,
             "TORCHELASTIC_RUN_ID": workload().names()[1] or "none",
             "TORCHELASTIC_RESTART_COUNT": start.restarts,
-            "TORCHELASTIC_MAX_RESTARTS": pod.settings.max_restarts,
+            "TORCHELASTIC_MAX_RESTARTS": start.restarts + start.restarts_left,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_ERROR_FILE": error_file,
         }

@@ -67,6 +67,11 @@ class Progressed(Message):
 
 
 @dataclass(frozen=True)
+class AskedForCheckpoint(Message):
+    """A rank has looked for a checkpoint, so the code would resume from one."""
+
+
+@dataclass(frozen=True)
 class Resumed(Message):
     """A rank has been given a checkpoint. Flyte's own checkpoints have no step."""
 
@@ -130,7 +135,8 @@ class Start(Message):
     world_size: int
     rendezvous: Rendezvous
     restarts: int = 0
-    """How many have counted against `max_restarts`."""
+    """How many have been charged, in the whole attempt."""
+    restarts_left: int = 0
 
 
 @dataclass(frozen=True)

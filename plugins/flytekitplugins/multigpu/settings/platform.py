@@ -37,6 +37,8 @@ class Settings:
     job: JobRequest
     timeouts: ResolvedTimeouts = field(default_factory=ResolvedTimeouts)
     max_restarts: int = DEFAULT_MAX_RESTARTS
+    max_restarts_is_total: bool = False
+    """Where someone chose the number. Otherwise it counts restarts in a row without progress."""
     report_only: bool = False
     start_method: StartMethod = "forkserver"
     skip_checks: tuple[str, ...] = ()
@@ -75,6 +77,7 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         job=job,
         timeouts=ResolvedTimeouts().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
         max_restarts=max_restarts,
+        max_restarts_is_total=job.max_restarts is not None or _read(environ, "MAX_RESTARTS", parse_count) is not None,
         report_only=forces_report_only(environ) or report_only,
         start_method=choose(job.start_method, "START_METHOD", _parse_start_method, "forkserver"),
         skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),

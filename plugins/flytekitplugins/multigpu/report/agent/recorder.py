@@ -92,7 +92,7 @@ class Recorder(EventListener):
             self._interim = self._pod.background(self._publish_interim(observer))
 
     @harmless
-    def leads(self, roster: Roster) -> None:
+    def leads(self, roster: Roster, term: int) -> None:
         self._observer = self._new_observer(roster)
 
     @harmless
