@@ -13,6 +13,7 @@ from ..protocol import diagnoses
 from ..protocol.actions import Action, Send
 from ..protocol.failure import ROLES, Failure
 from ..protocol.messages import AllReturned, HeldOutputs, PodAssignment, RankFinished, ReturnedFiles, StopReason
+from ..protocol.wire import Message
 
 # A bystander's error can outrun its cause: the culprit may close its sockets in a `finally` block first.
 WAIT_FOR_CAUSE = 5.0
@@ -127,6 +128,12 @@ class CurrentRound:
             self.finished_before_failure = frozenset(self.finished)
         if self.failure is None or ROLES.index(failure.role) > ROLES.index(self.failure.role):
             self.failure = failure
+
+    def heard(self, index: int, message: Message) -> None:
+        """Sees every message of this round."""
+
+    def advance_hearing(self, now: float) -> list[Action]:
+        return []
 
     def cause_is_known(self, now: float, timeout: float) -> bool:
         """When most ranks have lost a peer, the few that say nothing are probably it, and get `timeout`."""

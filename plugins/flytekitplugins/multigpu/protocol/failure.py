@@ -13,6 +13,9 @@ MAX_SUMMARY_CHARACTERS = 1_000
 
 Role = Literal["bystander", "suspect", "cause"]
 ROLES: tuple[Role, ...] = ("bystander", "suspect", "cause")
+# "told": it speaks of another rank's failure. "unclear": it may answer one, as a plain `raise` beside a collective
+# can. "own": nothing suggests that. "kept": it was caught, and came out only later.
+Provenance = Literal["", "told", "unclear", "own", "kept"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ class Failure:
     """Whether the restart counts against `max_restarts`. Whoever clears it must bound the repeats."""
     hardware_suspected: bool = False
     """A device's error, or a crash that was no plain kill or exit."""
+    provenance: Provenance = ""
+    """Whether an exception is the rank's own, or one that was passed on to it. Empty for other failures."""
+    blames: tuple[int, ...] = ()
+    """The ranks that its message names."""
+    timed_out: bool = False
+    """Whether a library's own timeout ended the rank's wait for its peers."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "summary", shorten(self.summary, MAX_SUMMARY_CHARACTERS))

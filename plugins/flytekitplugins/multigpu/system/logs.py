@@ -26,6 +26,8 @@ MAX_LINE_CHARACTERS = 64 * 1024
 MAX_FILE_BYTES = 32 * 1024 * 1024
 REDRAW_INTERVAL = 10.0
 _TAIL_LINES = 20
+# Native code prints why it aborts, and then a long backtrace.
+KEPT_LINES = 120
 _CURSOR_MOVES = re.compile(r"\x1b\[[0-9;?]*[A-HJKhl]")
 _PROGRESS = re.compile(r"\d ?%(\||\s|$)|(^|[\s\[(])\d+ ?/ ?\d+($|[\s\]):])|[\d?](\w*/s|s/it)\b|[█━]|[=#]{3}|=>")
 _WORDS = re.compile(r"[^\W\d_]{2,}")
@@ -157,7 +159,7 @@ class ProcessLog:
         self._prefix = prefix
         self._file = file
         self._quiet = quiet
-        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._tail: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
         self._recording = threading.Lock()
         self._threads: list[threading.Thread] = []
 
@@ -172,10 +174,10 @@ class ProcessLog:
     def drained(self) -> bool:
         return not any(thread.is_alive() for thread in self._threads)
 
-    def tail(self) -> str:
+    def tail(self, lines: int = _TAIL_LINES) -> str:
         hide = current_redactor().hide
         with self._recording:
-            return "\n".join(hide(line, 0, 500) for line in self._tail)
+            return "\n".join(hide(line, 0, 500) for line in list(self._tail)[-lines:])
 
     def _relay(self, read_end: int, console_fd: int) -> None:
         splitter = LineSplitter()
@@ -194,7 +196,7 @@ class ProcessLog:
 
     def _record(self, lines: list[str]) -> None:
         with self._recording, contextlib.suppress(OSError):
-            self._tail.extend(filter(None, lines))
+            self._tail.extend(line[:8192] for line in lines if line)
             if self._file is None:
                 return
             with self._file.open("a", encoding="utf-8") as file:

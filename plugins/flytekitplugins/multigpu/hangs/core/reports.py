@@ -11,6 +11,7 @@ from typing import Literal
 from ...protocol.messages import Heartbeat
 from ...protocol.wire import Message
 from ...settings.timeouts import ResolvedTimeouts
+from .side_failures import SideFailure
 
 WORLD = "world"
 
@@ -94,6 +95,11 @@ class StackGroup:
     location: str = ""
     child: str = ""
     """What kind of child process it belongs to. Empty for the rank itself."""
+    awaits: Literal["", "peers", "helpers"] = ""
+    """Whether its main thread is in a collective, or waits for a thread, a queue or a process."""
+    side_failures: tuple[SideFailure, ...] = ()
+    stall_shutdown: bool = False
+    """Whether Horovod has said that it ends the job over a stall. Only rank 0 says so."""
 
 
 @dataclass(frozen=True)
