@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import checkpoints as checkpoints
+    from .scripts.running import run_module as run_module
+    from .scripts.running import run_script as run_script
     from .sections import slow_section as slow_section
     from .settings.timeouts import Timeouts as Timeouts
     from .tasks.elastic_torch import ElasticTorch as ElasticTorch
@@ -35,6 +37,8 @@ _HOMES = {
     "Timeouts": "settings.timeouts",
     "Worker": "tasks.kubeflow",
     "multigpu_image": "tasks.image",
+    "run_module": "scripts.running",
+    "run_script": "scripts.running",
     "slow_section": "sections",
 }
 

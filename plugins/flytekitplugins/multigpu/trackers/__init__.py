@@ -1,0 +1,1 @@
+"""One run of Weights & Biases or MLflow for one job, through restarts and retries."""
