@@ -33,13 +33,13 @@ def test_sigterm_is_seen_however_it_is_taken(taking):
         """
         import asyncio, os, signal
         from signal import signal as set_handler
-        from flytekitplugins.multigpu.rank.sigterm import SigtermRecord
-        record, kill = SigtermRecord(), lambda: os.kill(os.getpid(), 15)
+        from flytekitplugins.multigpu.rank import sigterm
+        sigterm.install(); kill = lambda: os.kill(os.getpid(), 15)
         signal.signal(signal.SIGUSR1, lambda *_: None); signal.raise_signal(signal.SIGUSR1)
-        print(record.received)
+        print(sigterm.ending_signal() == 15)
         """,
         taking,
-        "print(record.received)",
+        "print(sigterm.ending_signal() == 15)",
     )
     assert (said[0], said[-1]) == ("False", "True")
 

@@ -14,9 +14,8 @@ from ..protocol.messages import RankAwaits, RankFinished, RoundFailed
 from ..protocol.rank_messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
 from ..system import frames
 from ..system.child import Channel
-from . import errors, local_exception, threads
+from . import errors, exits, helper_deaths, local_exception, sigterm, threads
 from .credentials import report_credentials
-from .sigterm import SigtermRecord
 from .task_run import Execution, RankHooks, TaskRun
 
 
@@ -30,23 +29,24 @@ def run(
     task = make_task(assignment, channel)
     report_credentials(channel.send)
     faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
-    sigterm = SigtermRecord()
+    sigterm.install()
+    helper_deaths.install()
     hooks = install_features(assignment, channel)
     execution = task.run(hooks.function_ended)
-    if execution.finished and not sigterm.received:
+    if execution.finished and not sigterm.ending_signal():
         threads.wait(assignment, channel)
         channel.send(RankFinished(assignment.round, assignment.rank, execution.outputs, execution.files))
         channel.send(RankAwaits(assignment.round, assignment.rank, "its exit handlers"))
         threads.run_exit_handlers()
         task.exit_handlers_ended()
-    if execution.finished and not sigterm.received:
+    if execution.finished and not sigterm.ending_signal():
         channel.send(ExitHandlersEnded())
     else:
         # Sent before the exit handlers run: they can hang, and they close sockets that bystanders then complain of.
-        failure = _failure(assignment, execution)
+        failure = _failure(assignment, task, execution)
         hooks.failed(execution.error, failure.restartable)
-        local_exception.leave(assignment, execution.error, failure)
-        if errors.is_bystanders(execution.error):
+        local_exception.leave(assignment, execution.error and errors.cause_of(execution.error), failure)
+        if failure.role == "bystander":
             _print_briefly(failure)
         channel.send(RoundFailed(assignment.round, failure))
 
@@ -56,16 +56,13 @@ def _print_briefly(failure: Failure) -> None:
         print(f"Lost contact with another rank: {failure.summary[:500]}", file=sys.stderr, flush=True)
 
 
-def _failure(assignment: RankAssignment, execution: Execution) -> Failure:
+def _failure(assignment: RankAssignment, task: TaskRun, execution: Execution) -> Failure:
+    error, document = execution.error, execution.error_document
     if execution.finished:
-        return Failure(
-            "RankCrashed",
-            f"rank {assignment.rank} on pod {assignment.pod} was sent SIGTERM and then returned, perhaps too early.",
-            "find out who signals the rank. To stop the job, signal the pod.",
-            restartable=True,
-            rank=assignment.rank,
-            pod=assignment.pod,
-        )
-    document = execution.error_document
-    error = execution.error or RuntimeError(document.detail.strip().rpartition("\n")[2] if document else "no result")
+        return errors.ended_by_signal(assignment, "returned")
+    if isinstance(error, SystemExit) and execution.owes_outputs and exits.is_success(error):
+        return errors.owing_outputs(assignment, error)
+    error = error or RuntimeError(document.detail.strip().rpartition("\n")[2] if document else "no result")
+    if (cause := errors.cause_of(error)) is not error:
+        document = task.as_plain_task(cause)
     return errors.describe(assignment, error, document)

@@ -3,102 +3,117 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ..protocol.failure import Failure
 from ..protocol.rank_messages import RankAssignment
 from ..storage.errors import Unavailable, outage_behind
 from ..system import frames
+from . import device_errors, exits, helper_deaths, lost_peers, out_of_memory, sigterm, unwinding
+from .raised import chain, frames_of, read
 
-_TRANSPORT_ERRORS = {"DistNetworkError", "DistStoreError", "DistBackendError"}
-_TRANSPORT_WORDS = re.compile(
-    r"Horovod has been shut down|gloo/transport|Gloo connectFullMesh"
-    r"|NCCL communicator was aborted|ncclRemoteError|ncclSystemError|nccl\w+ failed: (unhandled system|remote process)"
-)
-_MISUSE_WORDS = re.compile(r"ncclInvalidUsage|ncclInvalidArgument|Duplicate GPU|out of memory|[Mm]ismatch")
-_OWN_GPU_WORDS = re.compile(r"ncclUnhandledCudaError|ncclInternalError|unhandled cuda error|CUDA error")
-_HARDWARE_WORDS = re.compile(
-    r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|\bECC\b|NCCL|NVLink|SIG(SEGV|BUS|ILL|ABRT)"
-)
+_COLLECTIVE_LIBRARIES = ("torch.distributed.distributed_c10d", "horovod.")
 
 
-def chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _text_of(error: BaseException) -> str:
-    try:
-        return str(error).strip()
-    except Exception:
-        return "(its message cannot be printed)"
-
-
-def _names_hardware(text: str) -> bool:
-    return bool(_HARDWARE_WORDS.search(text))
-
-
-def is_communication_error(error: BaseException) -> bool:
-    """Also where user code has wrapped it. An OSError of the user's own, from a download say, is not one."""
-    for link in chain(error):
-        names = {kind.__name__ for kind in type(link).__mro__}
-        text = _text_of(link)
-        from_a_collective = type(link) is RuntimeError or "HorovodInternalError" in names
-        lost_a_peer = names & _TRANSPORT_ERRORS or (from_a_collective and _TRANSPORT_WORDS.search(text))
-        if lost_a_peer and not _MISUSE_WORDS.search(text):
-            return True
-    return False
-
-
-def is_bystanders(error: BaseException | None) -> bool:
-    """A communication error that does not come from this rank's own GPU."""
-    if error is None or not is_communication_error(error):
-        return False
-    return not _OWN_GPU_WORDS.search("".join(traceback.format_exception(error)))
-
-
-def location_of(error: BaseException) -> str:
-    stack = [
-        frames.Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    return str(frames.users_frame(stack[::-1]) or "")
+def cause_of(error: BaseException) -> BaseException:
+    """`error` itself, or the exception that it hides."""
+    return _way_to_cause(error)[-1]
 
 
 def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: Failure | None) -> Failure:
-    """Keeps the code, kind and origin that a plain task would have had."""
-    who = f"rank {assignment.rank} on pod {assignment.pod}"
-    trace = "".join(traceback.format_exception(error))
-    plain = as_flyte_saw_it or Failure("USER:RuntimeError", "", detail=trace, recoverable=False)
-    first_line = _text_of(error).partition("\n")[0]
-    symptom = hashlib.sha256(ascii((type(error).__name__, first_line)).encode()).hexdigest()[:8]
-    failure = replace(plain, location=location_of(error), rank=assignment.rank, pod=assignment.pod, symptom=symptom)
-    if isinstance(error, SystemExit):
-        return replace(
-            failure,
-            code="RankCrashed",
-            summary=f"{who} called sys.exit({error.code!r}) before the task returned.",
-            remedy="return from the task on every rank, or raise an exception that says what is wrong.",
-            recoverable=True,
-            restartable=True,
-            role="bystander" if is_communication_error(error) else "cause",
-            hardware_suspected=_names_hardware(repr(error.code)),
-        )
-    raised = type(error).__name__ + (first_line and f": {first_line}")
-    failure = replace(failure, summary=f"{who} raised {raised}", hardware_suspected=_names_hardware(raised))
-    if is_bystanders(error):
+    """Keeps the code, kind and origin that a plain task would have had for `cause_of(error)`."""
+    way = _way_to_cause(error)
+    cause, who = way[-1], _name(assignment)
+    failure = _outline(assignment, way, as_flyte_saw_it)
+    if isinstance(error, SystemExit) and sigterm.ending_signal():
+        by_signal = ended_by_signal(assignment, f"called sys.exit({error.code!r})")
+        return replace(by_signal, location=failure.location, detail=failure.detail)
+    if exits.is_exit(cause):
+        return exits.describe(failure, who, cause)
+    failure = _diagnose(failure, who, cause)
+    return exits.mention(failure, error) if isinstance(error, SystemExit) else failure
+
+
+def ended_by_signal(assignment: RankAssignment, ending: str) -> Failure:
+    return Failure(
+        "RankCrashed",
+        f"{_name(assignment)} was sent {getattr(sigterm.ending_signal(), 'name', '')} and then {ending}, perhaps too early.",
+        "find out who signals the rank. To stop the job, signal the pod.",
+        restartable=True,
+        rank=assignment.rank,
+        pod=assignment.pod,
+    )
+
+
+def owing_outputs(assignment: RankAssignment, exit: SystemExit) -> Failure:
+    return replace(
+        _outline(assignment, [exit], None),
+        summary=f"{_name(assignment)} called sys.exit({exit.code!r}), but the task owes outputs, and must return them.",
+        remedy="return them on every rank. `run_script` and `run_module` take a script's exit with 0 for a return.",
+    )
+
+
+def _name(assignment: RankAssignment) -> str:
+    return f"rank {assignment.rank} on pod {assignment.pod}"
+
+
+def _way_to_cause(error: BaseException) -> list[BaseException]:
+    """From `error`, through exits and through collectives that failed while an exception was on its way out."""
+    way = [error]
+    while hidden := (exits.behind(way[-1]) if exits.is_exit(way[-1]) else _behind_a_collective(way)):
+        if any(hidden is each for each in way):
+            break
+        way.append(hidden)
+    return way
+
+
+def _behind_a_collective(way: list[BaseException]) -> BaseException | None:
+    stack = [each for error in reversed(way[:-1]) for each in frames_of(error)]
+    for link in chain(way[-1], only_causes=True):
+        stack = frames_of(link) + stack
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames_of(link))
+        is_collectives = lost_peers.is_from_a_collective(link) or any(m.startswith(_COLLECTIVE_LIBRARIES) for m in modules)
+        if is_collectives and (handled := link.__context__) and is_on_its_way_out(handled, stack):
+            return handled
+    return None
+
+
+def is_on_its_way_out(error: BaseException, stack: unwinding.Stack) -> bool:
+    is_return = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and exits.is_success(error))
+    return not is_return and unwinding.is_leaving(error, stack)
+
+
+def _outline(assignment: RankAssignment, way: list[BaseException], plain: Failure | None) -> Failure:
+    raised = read(way[-1])
+    plain = plain or Failure("USER:RuntimeError", "", recoverable=False)
+    return replace(
+        plain,
+        summary=f"{_name(assignment)} raised {raised}",
+        location=str(frames.users_frame([frame for error in reversed(way) for frame in read(error).stack]) or ""),
+        detail=plain.detail or _trace(way),
+        rank=assignment.rank,
+        pod=assignment.pod,
+        symptom=hashlib.sha256(ascii((raised.name, raised.first_line)).encode()).hexdigest()[:8],
+        hardware_suspected=device_errors.may_be_hardware(str(raised)),
+    )
+
+
+def _trace(way: list[BaseException]) -> str:
+    """Python leaves out an exception that `from None` or click has cut off."""
+    own, whole = ("".join(traceback.format_exception(error)) for error in (way[-1], way[0]))
+    return whole if own in whole else f"{own}\n{whole}"
+
+
+def _diagnose(failure: Failure, who: str, error: BaseException) -> Failure:
+    if lost_peers.is_bystanders(error):
         remedy = "no rank failed for a reason of its own, so check the network between the pods."
         return replace(failure, remedy=remedy, restartable=True, role="bystander")
-    if is_communication_error(error):
-        return replace(
-            failure, remedy="NCCL failed on this rank's own GPU. Run with NCCL_DEBUG=INFO.", restartable=True
-        )
+    if lack := out_of_memory.describe(failure, who, error):
+        # The user's code may have asked for another try, with a smaller batch say.
+        return replace(lack, restartable=failure.recoverable and failure.origin == "user")
+    if known := helper_deaths.describe(failure, who, error) or device_errors.describe(failure, error):
+        return known
     if outage_behind(error) or any(isinstance(link, Unavailable) for link in chain(error)):
         remedy = "the blob store did not answer. Check that the pod can reach it."
         return replace(failure, remedy=remedy, recoverable=True, restartable=True)

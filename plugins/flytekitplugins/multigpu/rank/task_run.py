@@ -15,6 +15,8 @@ class Execution:
     """How the task ended in this rank."""
 
     finished: bool = False
+    owes_outputs: bool = False
+    """Whether its function was called, and declares any."""
     outputs: HeldOutputs | None = None
     files: ReturnedFiles | None = None
     error: BaseException | None = None
@@ -34,5 +36,8 @@ class TaskRun(Protocol):
 
     def run(self, on_function_end: Callable[[], None]) -> Execution:
         """Holds the outputs back from the engine, and stores no error."""
+
+    def as_plain_task(self, error: BaseException) -> Failure:
+        """What the engine would have stored, had the task's function raised `error`."""
 
     def exit_handlers_ended(self) -> None: ...

@@ -22,13 +22,16 @@ def _counters(*names: str) -> dict[str, int]:
     return {key: int(value) for key, _, value in pairs if value.isdecimal()}
 
 
-def usage() -> tuple[int, int]:
-    """The bytes that the kernel cannot reclaim, and the container's limit. Zeros where there is no limit."""
-    limit = _first_text("memory.max", "memory/memory.limit_in_bytes")
-    if not limit.isdecimal() or int(limit) >= _NO_LIMIT:
-        return 0, 0
+def in_use() -> int:
+    """The bytes that the kernel cannot reclaim. Zero outside a container."""
     counters = _counters("memory.stat", "memory/memory.stat")
-    return counters.get("anon", counters.get("rss", 0)) + counters.get("shmem", 0), int(limit)
+    return counters.get("anon", counters.get("rss", 0)) + counters.get("shmem", 0)
+
+
+def usage() -> tuple[int, int]:
+    """`in_use`, and the container's limit. Zeros where there is no limit."""
+    limit = _first_text("memory.max", "memory/memory.limit_in_bytes")
+    return (in_use(), int(limit)) if limit.isdecimal() and int(limit) < _NO_LIMIT else (0, 0)
 
 
 def oom_kills() -> int:

@@ -18,7 +18,7 @@ from flytekit.core import utils
 from flytekit.core.base_task import IgnoreOutputs, PythonTask
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.system import FlyteNonRecoverableSystemException
-from flytekit.exceptions.user import FlyteUserRuntimeException
+from flytekit.exceptions.user import FlyteRecoverableException, FlyteUserRuntimeException
 from flytekit.models.literals import LiteralMap
 
 from ... import supervisor
@@ -26,7 +26,8 @@ from ...outputs.rank.returned import ReturnValue
 from ...protocol.failure import Failure
 from ...protocol.messages import HeldOutputs, ReturnedFiles
 from ...protocol.rank_messages import RankAssignment
-from ...rank.errors import is_bystanders
+from ...rank import errors, exits, unwinding
+from ...rank.lost_peers import is_bystanders
 from ...rank.task_run import Execution
 from ...redaction import current_redactor
 from ...storage import blobs
@@ -56,6 +57,10 @@ class FlytekitRun:
 
     def exit_handlers_ended(self) -> None:
         self._value.flush_open_files()
+
+    def as_plain_task(self, error: BaseException) -> Failure:
+        code = FlyteUserRuntimeException(error).error_code
+        return Failure(code, "", recoverable=isinstance(error, FlyteRecoverableException))
 
     def run(self, on_function_end: Callable[[], None]) -> Execution:
         self._on_return = on_function_end
@@ -95,11 +100,21 @@ class FlytekitRun:
     def _hook_task(self, task: Any) -> None:
         execute, post_execute = task.execute, task.post_execute
 
+        @unwinding.calls_the_task
+        def execute_until_exit(values: dict[str, Any]) -> Any:
+            self._execution.owes_outputs, pid = bool(task.python_interface.outputs), os.getpid()
+            try:
+                return execute(**values)
+            except SystemExit as exit:
+                if self._execution.owes_outputs or os.getpid() != pid or not exits.is_success(exit):
+                    raise
+                return None
+
         def execute_as_rank(**values: Any) -> Any:
             del task.execute
             self._inputs.register(values)
             try:
-                value = execute(**values)
+                value = execute_until_exit(values)
                 self._on_return()
                 self._value.settle(value, task.python_interface.outputs)
                 return value
@@ -167,7 +182,8 @@ class FlytekitRun:
 
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
         """Every other rank's trace, presented as the user's error, would bury the cause."""
-        return record.funcName != "_dispatch_execute" or not is_bystanders(self._execution.error)
+        error = self._execution.error
+        return record.funcName != "_dispatch_execute" or not (error and is_bystanders(errors.cause_of(error)))
 
     def _hook_results(self) -> None:
         """They stay in memory, so that a full disk cannot change them."""
