@@ -1,4 +1,4 @@
-# What Flyte needs to run Kubeflow jobs. The tasks' own pods need no Kubernetes right.
+# What Flyte needs to run Kubeflow jobs.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -106,7 +106,7 @@ def test_every_manifest_is_valid(kubectl):
     for result in kubectl(*DRY_RUN, objects=objects), kubectl(*DRY_RUN, "--kustomize", REAL / "shared-cache"):
         assert (result.returncode, result.stderr) == (0, "")
     kinds = {"ClusterRole", "ClusterRoleBinding", "NetworkPolicy", "PersistentVolumeClaim", "PodTemplate"}
-    assert {each["kind"] for each in objects} == kinds
+    assert {each["kind"] for each in objects} == {*kinds, "Role", "RoleBinding"}
 
 
 def test_the_role_lets_flyte_run_these_jobs_and_no_others(kubectl):

@@ -12,6 +12,7 @@ from ..protocol.wire import Message
 from .identity import Identity
 
 if TYPE_CHECKING:
+    from .attempt_store import LeadRecord
     from .context import Pod
 
 # Flyte's names for a PyTorchJob's pod come first: with `hostNetwork` the host name is the node's.
@@ -41,6 +42,9 @@ class Cluster:
 
     def from_lead(self, message: Message) -> None:
         """Sees every message from the lead to another pod."""
+
+    async def end_job(self, pod: Pod, lead: LeadRecord | None, silent_since: float) -> None:
+        """In a pod that will exit with a verdict that no lead told it, for a job that this exit does not end."""
 
     def time_to_exit(self, pod: Pod) -> float:
         """For how many more seconds a pod that has the verdict must put off its clean exit."""

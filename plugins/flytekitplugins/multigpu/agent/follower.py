@@ -136,6 +136,7 @@ class Follower:
         while self._pod.unfinished_work and not stopping.done():
             await asyncio.wait([stopping], timeout=VERDICT_TIME)
         await self._pod.listener.sign_off(verdict)
+        await self._pod.cluster.end_job(self._pod, self._record, self._lease.silent_since)
         ending.exit_with(self._pod, verdict)
 
     async def _consult_store(self) -> m.Verdict | None:

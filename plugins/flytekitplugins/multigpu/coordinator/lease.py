@@ -31,6 +31,10 @@ class LeadLease:
         self._store_failed_at = -math.inf
         self._is_claimed = False
 
+    @property
+    def silent_since(self) -> float:
+        return self._silent_since
+
     def lead_heard(self, now: float) -> None:
         self._silent_since = self._wrote_at = self._store_worked_at = now
 
