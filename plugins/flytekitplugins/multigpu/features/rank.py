@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from ..checkpoints.rank import agent_session, horovod
 from ..hangs.rank import assembly as hangs
+from ..launchers import torch_joining
 from ..leftovers.rank import watching as leftovers
 from ..protocol.rank_messages import RankAssignment
 from ..rank.task_run import RankHooks
+from ..scripts import own_launcher
 from ..system.child import Channel
 
 
 def install(assignment: RankAssignment, channel: Channel) -> RankHooks:
     agent_session.install(assignment, channel)
     horovod.install(assignment, channel)
+    own_launcher.install(assignment, channel)
+    if assignment.launcher == "torch":
+        torch_joining.install()
     return RankHooks(function_ended=hangs.install(assignment, channel), failed=leftovers.install(assignment))

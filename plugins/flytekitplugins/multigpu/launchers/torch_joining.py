@@ -74,7 +74,9 @@ def _create_store(job: _Job, create: Any, host: str, port: int, rank: int, size:
 
 def _is_making_a_group() -> bool:
     """RPC and other users of a rendezvous keep their keys apart by themselves, and may be on a few ranks only."""
-    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
     return ("torch.distributed.distributed_c10d", "init_process_group") in callers
 
 

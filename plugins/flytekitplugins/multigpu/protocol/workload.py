@@ -36,6 +36,10 @@ class Workload(abc.ABC):
         """The running task's and its execution's. Empty where unknown."""
 
     @abc.abstractmethod
+    def running_function(self) -> Callable[..., object] | None:
+        """The function of the innermost task that this thread runs, if any."""
+
+    @abc.abstractmethod
     def publish(self, output_prefix: str, verdict: Verdict) -> None:
         """Writes the file that the engine reads. Any pod may, any number of times. Raises StoreError."""
 

@@ -54,6 +54,19 @@ def wait(assignment: RankAssignment, channel: Channel) -> None:
         channel.send(RankAwaits(assignment.round, assignment.rank, ""))
 
 
+def wait_for_others_than(earlier: set[threading.Thread]) -> None:
+    """For the threads that a script has left at work. A process pool's own thread ends only with the process."""
+
+    def is_awaited(thread: threading.Thread) -> bool:
+        return thread not in earlier and type(thread).__module__ != "concurrent.futures.process"
+
+    stuck_looks = 0
+    with _as_if_exiting():
+        while stuck_looks < _LOOKS_BEFORE_DROPPING and (busy := list(filter(is_awaited, _busy_threads()))):
+            stuck_looks = stuck_looks + 1 if _nothing_can_wake_any_thread() else 0
+            busy[0].join(_LOOK_INTERVAL)
+
+
 def run_exit_handlers() -> None:
     """The first two steps of Python's exit, which it then finds done."""
     threading._shutdown()  # type: ignore[attr-defined]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import signal
 import sys
 import threading
 import traceback
@@ -38,8 +37,9 @@ def as_a_process_would() -> Iterator[None]:
         except Exception:
             traceback.print_exc()
     open_files.flush_all()
-    if sigterm.was_received():  # The script has stopped early, so the task's next step must not build on its work.
-        raise SystemExit(128 + signal.SIGTERM) from None
+    # The script has stopped early, so the task's next step must not build on its work.
+    if received := sigterm.ending_signal():
+        raise SystemExit(128 + received) from None
 
 
 def _forget_context(error: BaseException, context: BaseException | None) -> None:

@@ -62,7 +62,7 @@ def load_script(script: Path, main: types.ModuleType) -> types.CodeType:
 
 
 def import_directory(name: str, directories: Sequence[Path]) -> str:
-    """What goes first on the import path: the working directory, as under `python -m`, unless the module is not there."""
+    """What goes first on the import path: as under `python -m`, the working directory, if that finds the module."""
     package = name.partition(".")[0]
     if not package or "/" in name:
         raise ValueError(f'run_module takes a name such as "package.train", not {name!r}. For a path, use run_script')

@@ -12,18 +12,27 @@ from typing import Any
 
 import wrapt
 
+from .. import supervisor
 from ..hangs.core.rank_messages import WatchNotice
 from ..protocol.rank_messages import RankAssignment
 from ..system.child import Channel
 
 _PROGRAMS = ("torchrun", "deepspeed", "horovodrun", "accelerate-launch", "accelerate launch", "fabric run", "tune run")
-_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch", "deepspeed.launcher.runner")
+_MODULES = (
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+    "deepspeed.launcher.runner",
+)
 _RUN_THEIR_ARGUMENTS = re.compile(r"env|exec|nohup|nice|time|timeout|stdbuf|numactl|taskset|uvx?|poetry|pixi|conda|run")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _MOST_SCRIPT_BYTES = 65536
 
 
 def install(assignment: RankAssignment, channel: Channel) -> None:
+    if supervisor.is_guard():  # Its task was not written for this package.
+        return
+
     def warn(launcher: str | None) -> None:
         if launcher:
             channel.send(WatchNotice(_warning(launcher, assignment), warning=True))
@@ -50,13 +59,11 @@ def _observe(owner: object, name: str, observer: Callable[..., None]) -> None:
 
 
 def _warning(launcher: str, assignment: RankAssignment) -> str:
-    size = assignment.world_size
-    who = f"Each of this job's {size} ranks that does so starts a job of its own, whose" if size > 1 else "Its"
-    config = "Give the task ElasticTorch(nnodes=..., nproc_per_node=...), and r" if assignment.launcher == "single" else "R"
-    return (
-        f"The task starts `{launcher}` itself. {who} processes are not watched, named in errors or given checkpoints. "
-        f'{config}eplace the command with run_script("train.py", ...), or with run_module for `-m`.'
-    )
+    text = f"The task starts `{launcher}` itself, whose processes are not watched as ranks, or named in errors."
+    if assignment.world_size > 1:
+        text += f" Each of the {assignment.world_size} ranks that does so starts a whole job of its own."
+    text += ' Replace the command with run_script("train.py", ...), or with run_module for `-m`'
+    return text + (", and give the task ElasticTorch(nproc_per_node=...)." if assignment.world_size == 1 else ".")
 
 
 def launcher_in(words: list[str], directory: str, *, depth: int = 0) -> str | None:

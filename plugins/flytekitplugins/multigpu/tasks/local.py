@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.type_engine import TypeEngine
 from flytekit.models.literals import LiteralMap
 
+from ..early_variables.core import scan
 from ..protocol import wire
 from ..protocol.messages import Verdict
 from ..protocol.rank_messages import EXCEPTIONS_VARIABLE
@@ -100,6 +102,9 @@ class LocalJob(contextlib.ExitStack):
         """
         super().__init__()
         self._fork = fork
+        early = _early_variables(task)
+        if early.in_function and job.launcher != "single" and job.start_method != "fork":
+            job = dataclasses.replace(job, start_method="spawn")
         if fork:
             self.enter_context(local_resolver.held(task, directory / "task"))
         # Health checks run in processes of their own, which load the task from the file.
@@ -123,6 +128,7 @@ class LocalJob(contextlib.ExitStack):
             "FLYTE_MULTIGPU_LOG_DIR": str(output_prefix / "logs"),
             **{name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE_PREFIX)},
             **(task.environment or {}),
+            **early.of_script,
             EXCEPTIONS_VARIABLE: str(directory),
         }
         self._agents: list[LocalAgent] = []
@@ -139,6 +145,13 @@ class LocalJob(contextlib.ExitStack):
     def _hang_up(self) -> None:
         for agent in self._agents:
             agent.hang_up()
+
+
+def _early_variables(task: PythonFunctionTask[Any]) -> scan.Findings:
+    """The caller has what the task's module sets, but not what its function or its script does."""
+    function = inspect.unwrap(task.task_function)
+    file = Path(getattr(function, "__globals__", {}).get("__file__") or "-").absolute()
+    return scan.scan(file.stem, function.__name__, [file.parent, Path.cwd()], os.environ)
 
 
 def _own_gpus(job: JobRequest, index: int, environment: dict[str, str]) -> dict[str, str]:

@@ -41,7 +41,9 @@ def hook(record: RunRecord, wandb: Any) -> None:
 def _has_chosen(arguments: Mapping[str, Any]) -> bool:
     """Whether the code or the environment names a run, or forbids resuming."""
     settings = arguments.get("settings") or {}
-    variables = {name[len("WANDB_") :].lower(): value for name, value in os.environ.items() if name.startswith("WANDB_")}
+    variables = {
+        name[len("WANDB_") :].lower(): value for name, value in os.environ.items() if name.startswith("WANDB_")
+    }
     sources = (arguments, settings if isinstance(settings, Mapping) else vars(settings), variables)
     return any(each.get("resume") == "never" or any(map(each.get, _NAME_A_RUN)) for each in sources)
 

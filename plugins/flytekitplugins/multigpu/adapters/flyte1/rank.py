@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from ...features import rank as features
+from ...protocol.rank_messages import RankAssignment
 from ...rank import entry
+from ...rank.task_run import RankHooks
 from ...system.child import Channel
+from ...trackers import hooks as trackers
 from .execution import FlytekitRun
+from .invocation import parse
 
 
 def main(channel: Channel) -> None:
-    entry.run(channel, FlytekitRun, features.install)
+    entry.run(channel, FlytekitRun, _install)
+
+
+def _install(assignment: RankAssignment, channel: Channel) -> RankHooks:
+    trackers.install(parse(assignment.command).checkpoints, assignment.rank, channel)
+    return features.install(assignment, channel)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ...early_variables.rank import watch
 from ...hangs.core.rank_messages import DOORBELL, STACK_SIGNAL
 from ...protocol.rank_messages import EXCEPTIONS_VARIABLE, RankAssignment
 from ...rank import debugger, local_exception
-from ...system import child
+from ...system import caller, child
 
 
 def install(assignment: RankAssignment, channel: child.Channel) -> None:
@@ -32,6 +32,9 @@ def install(assignment: RankAssignment, channel: child.Channel) -> None:
         debugger.install()
     if supervisor.is_guard():
         _hide_own_buffering()
+    # One process imports no library early, and a copy of the caller cannot be made again.
+    if assignment.launcher != "single" and caller.COPY_VARIABLE not in os.environ:
+        watch.expect_scripts(start_again)
     dispatch = entrypoint._dispatch_execute
 
     def dispatch_in_surroundings(ctx: FlyteContext, load_task: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
@@ -50,15 +53,15 @@ def install(assignment: RankAssignment, channel: child.Channel) -> None:
     entrypoint._dispatch_execute = dispatch_in_surroundings
 
 
-def _prepare_second_start(assignment: RankAssignment, channel: child.Channel) -> Callable[[list[str]], None]:
+def _prepare_second_start(assignment: RankAssignment, channel: child.Channel) -> watch.StartAgain:
     environment, directory = dict(os.environ), os.getcwd()
 
-    def start_again(variables: list[str]) -> None:
+    def start_again(variables: list[str], added: Mapping[str, str]) -> None:
         print(f"Starting afresh, so that torch and NumPy see {', '.join(variables)}.", file=sys.stderr, flush=True)
         os.chdir(directory)
         Path(assignment.directory, DOORBELL).unlink(missing_ok=True)
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # Until its handler is back, it would kill the rank.
-        channel.start_again(environment, assignment)
+        channel.start_again({**environment, **added}, assignment)
 
     return start_again
 

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -25,6 +26,14 @@ class Flyte1(Workload):
 
     def names(self) -> tuple[str, str]:
         return os.environ.get("FLYTE_INTERNAL_TASK_NAME", ""), os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", "")
+
+    def running_function(self) -> Callable[..., object] | None:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name == "execute" and frame.f_globals.get("__name__", "").startswith("flytekit"):
+                function: Callable[..., object] | None = getattr(frame.f_locals.get("self"), "task_function", None)
+                if function:
+                    return function
+        return None
 
     def publish(self, output_prefix: str, verdict: Verdict) -> None:
         name = "error.pb" if verdict.failure else verdict.outputs and verdict.outputs.file_name

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import datetime
 import enum
-import gc
 import io
 import os
-import stat
 import tempfile
 import time
 import typing
@@ -27,6 +24,7 @@ from ...protocol.rank_messages import OTHERS_AT_WORK, RankAssignment
 from ...rank import threads
 from ...storage import blobs
 from ...storage.outage import pauses
+from ...system import open_files
 from ...system.child import Channel
 from ..core import records
 from ..core.records import RankFolders, Upload
@@ -102,11 +100,8 @@ class ReturnValue:
 
     def flush_open_files(self) -> None:
         """Python's exit may not: it frees what a module holds in any order, and some of it never."""
-        for each in gc.get_objects() if self._bases else ():
-            if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                with contextlib.suppress(OSError, ValueError, RuntimeError):
-                    if stat.S_ISREG(os.fstat(each.fileno()).st_mode):
-                        each.flush()
+        if self._bases:
+            open_files.flush_all()
 
     def _announce(self, outputs: list[Any], output_types: dict[str, Any]) -> list[str]:
         """Returns the local paths in `outputs`."""
