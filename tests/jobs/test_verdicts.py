@@ -122,7 +122,7 @@ def end(how: str) -> int:
 @pytest.mark.parametrize(
     ("how", "code", "words"),
     [
-        ("sys.exit", "RankCrashed", ["called sys.exit(0)", "in end: sys.exit(0)"]),
+        ("sys.exit", "USER:RuntimeError", ["called sys.exit(0)", "owes outputs", "in end: sys.exit(0)"]),
         ("os._exit", "RankCrashed", ["exited with status 0"]),
         ("segfault", "RankCrashed", ["SIGSEGV", "in end: ctypes.string_at(0)"]),
         ("handled sigterm", "RankCrashed", ["was sent SIGTERM"]),

@@ -36,9 +36,10 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
 
 
 def ended_by_signal(assignment: RankAssignment, ending: str) -> Failure:
+    name = getattr(sigterm.ending_signal(), "name", "")
     return Failure(
         "RankCrashed",
-        f"{_name(assignment)} was sent {getattr(sigterm.ending_signal(), 'name', '')} and then {ending}, perhaps too early.",
+        f"{_name(assignment)} was sent {name} and then {ending}, perhaps too early.",
         "find out who signals the rank. To stop the job, signal the pod.",
         restartable=True,
         rank=assignment.rank,
@@ -73,7 +74,9 @@ def _behind_a_collective(way: list[BaseException]) -> BaseException | None:
     for link in chain(way[-1], only_causes=True):
         stack = frames_of(link) + stack
         modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames_of(link))
-        is_collectives = lost_peers.is_from_a_collective(link) or any(m.startswith(_COLLECTIVE_LIBRARIES) for m in modules)
+        is_collectives = lost_peers.is_from_a_collective(link) or any(
+            m.startswith(_COLLECTIVE_LIBRARIES) for m in modules
+        )
         if is_collectives and (handled := link.__context__) and is_on_its_way_out(handled, stack):
             return handled
     return None

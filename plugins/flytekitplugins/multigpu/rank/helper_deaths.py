@@ -14,7 +14,9 @@ from ..system.wording import how_it_ended
 from .raised import chain, class_names, read
 
 _CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
-_LOADER = re.compile(r"DataLoader worker \(pid.*?\) (?:is killed by signal: (.*?)\.|exited \w+(?: with exit code (\d+))?)")
+_LOADER = re.compile(
+    r"DataLoader worker \(pid.*?\) (?:is killed by signal: (.*?)\.|exited \w+(?: with exit code (\d+))?)"
+)
 _DATASETS = "One of the subprocesses has abruptly died"
 # The shell's status for a command that a signal killed is this plus the signal.
 _SHELL_OFFSET = 128

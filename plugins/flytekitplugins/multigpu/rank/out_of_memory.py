@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ..protocol.failure import Failure
 from ..system import memory_wording
+from ..system.memory_wording import in_units
 from .raised import Raised, chain, frames_of, read
 
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -69,7 +70,11 @@ def _wording_for(error: BaseException) -> Callable[[Failure, str, Raised], Failu
 
 
 def _gpu(failure: Failure, who: str, raised: Raised) -> Failure:
-    said = {name: found[found.lastindex or 0] for name, words in _GPU_FIGURES.items() if (found := re.search(words, raised.text))}
+    said = {
+        name: found[found.lastindex or 0]
+        for name, words in _GPU_FIGURES.items()
+        if (found := re.search(words, raised.text))
+    }
     size = {name: float(text.split()[0]) * _UNITS[text.split()[1]] for name, text in said.items()}
     if not {"asked", "total", "free", "allocated"} <= said.keys():
         remedy = f"{_USE_LESS} If the GPU was full from the start, look for other processes on it."
@@ -86,16 +91,20 @@ def _gpu(failure: Failure, who: str, raised: Raised) -> Failure:
     remedy, is_shared = _USE_LESS, elsewhere > max(3 * _NOTABLE * size["total"], 2 * 2**30)
     if size["asked"] > size["total"]:
         remedy = "one tensor is larger than the GPU. Check its shape, or compute it in parts."
-    elif "allowed" in size and size["allocated"] + unused + size["asked"] > size["allowed"] and size["free"] > size["asked"]:
+    elif (
+        "allowed" in size
+        and size["allocated"] + unused + size["asked"] > size["allowed"]
+        and size["free"] > size["asked"]
+    ):
         remedy = f"the rank may use only {said['allowed']}. Raise its `per_process_memory_fraction`, or {remedy}"
     elif is_shared:
         remedy = (
-            f"{memory_wording.in_units(elsewhere)} is held by other processes or libraries. Give each rank its own GPU, with "
+            f"{in_units(elsewhere)} is held by other processes or libraries. Give each rank its own GPU, with "
             f"`torch.cuda.set_device(LOCAL_RANK)` and a `map_location` for `torch.load`. Otherwise {remedy}"
         )
     elif unused > max(size["asked"], _NOTABLE * size["total"]):
         remedy = (
-            f"{memory_wording.in_units(unused)} is reserved but in fragments. Set "
+            f"{in_units(unused)} is reserved but in fragments. Set "
             f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or {remedy}"
         )
     return replace(failure, summary=summary, remedy=remedy, hardware_suspected=is_shared)
@@ -104,7 +113,8 @@ def _gpu(failure: Failure, who: str, raised: Raised) -> Failure:
 def _host(failure: Failure, who: str, raised: Raised) -> Failure:
     summary = f"{who} is out of memory on the host: {raised}"
     if asked := re.search(r"tried to allocate (\d+) bytes", raised.text):
-        summary = f"{who} is out of memory on the host: DefaultCPUAllocator was asked for {memory_wording.in_units(int(asked[1]))} ({asked[1]} bytes)."
+        size = f"{in_units(int(asked[1]))} ({asked[1]} bytes)"
+        summary = f"{who} is out of memory on the host: DefaultCPUAllocator was asked for {size}."
     remedy = f"check the size that was asked for. If it is right, {memory_wording.for_host_memory()}"
     return replace(failure, summary=summary, remedy=remedy)
 
@@ -119,7 +129,7 @@ def _locked(failure: Failure, who: str, raised: Raised) -> Failure:
     remedy = "the memlock limit is already unlimited, so check the node's RDMA driver and its GPUDirect module."
     if limit != resource.RLIM_INFINITY:
         remedy = (
-            f"the memlock limit (`ulimit -l`) is {memory_wording.in_units(limit)}. Give the container the IPC_LOCK capability, "
+            f"the memlock limit (`ulimit -l`) is {in_units(limit)}. Give the container the IPC_LOCK capability, "
             "or raise that limit in the node's container runtime."
         )
     summary = f"{who} could not lock memory for RDMA: {raised}{_last_error(raised)}"

@@ -103,9 +103,11 @@ def _always_raised(block: Block, kind: Kind, frame: FrameType) -> Kind | None:
             return named if isinstance(named, type) and issubclass(named, BaseException) else kind
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and _last_name(node.value.func) in _EXITS:
             return SystemExit
-        if isinstance(node, ast.If) and _always_raised(node.body, kind, frame):
-            if raised := _always_raised(node.orelse, kind, frame):
-                return raised
+        branches = (
+            [_always_raised(b, kind, frame) for b in (node.body, node.orelse)] if isinstance(node, ast.If) else []
+        )
+        if branches and all(branches):
+            return branches[0]
     return None
 
 

@@ -13,7 +13,9 @@ SHARED = "/dev/shm"
 
 
 def in_units(size: float) -> str:
-    unit, name = next(each for each in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")) if size >= each[0] or each[0] == 2**10)
+    unit, name = next(
+        each for each in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")) if size >= each[0] or each[0] == 2**10
+    )
     return f"{size / unit:.1f} {name}"
 
 
@@ -24,7 +26,9 @@ def for_host_memory() -> str:
     else:
         node = psutil.virtual_memory()
         used = memory.in_use() or node.total - node.available
-        figures = f"The pod has no memory limit, and {in_units(used)} of the node's {in_units(node.total)} is in use now."
+        figures = (
+            f"The pod has no memory limit, and {in_units(used)} of the node's {in_units(node.total)} is in use now."
+        )
     return f"raise the task's `mem`, or use fewer workers and hold less data in each. {figures}"
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from flytekit.core.data_persistence import FileAccessProvider
 
-from ...rank.errors import chain
+from ...rank.raised import chain
 from ...sections import slow_section
 from ...settings.timeouts import ResolvedTimeouts
 from ...storage import blobs

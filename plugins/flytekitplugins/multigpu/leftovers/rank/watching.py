@@ -16,7 +16,7 @@ import wrapt
 
 from ...checkpoints.core.messages import SCRATCH_VARIABLE
 from ...protocol.rank_messages import RankAssignment
-from ...rank.errors import chain
+from ...rank.raised import chain
 from ..core import notes
 from ..core.notes import Act
 from . import libraries
