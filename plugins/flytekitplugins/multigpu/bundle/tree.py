@@ -60,7 +60,11 @@ class Tree:
         """Charges one entry to the limits, which bound time and memory."""
         self._entries += 1
         self._text += len(os.fsencode(text))
-        if self._entries > self._max_entries or self._text > self._max_text:
+        self.expect(self._entries)
+
+    def expect(self, entries: int) -> None:
+        """Raises `BadArchive` if that many would be past the limits."""
+        if entries > self._max_entries or self._text > self._max_text:
             raise BadArchive(
                 f"it has more than {self._max_entries:,} entries, or more than {self._max_text:,} bytes of paths",
                 f"Leave files out with .flyteignore, or raise {BUNDLE_MAX_ENTRIES}.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import itertools
 import os
 import tarfile
 import zlib
@@ -20,6 +21,9 @@ MAX_HEADER_BYTES = 64 * 1024
 _MAX_GLOBAL_HEADERS = 64
 _CHUNK = 2**20
 _LATEST_MTIME = 2**33
+# tarfile takes 50 microseconds for an entry. From here on it is worth learning at once whether there are too many.
+_MANY_ENTRIES = 5000
+_EXTENDED_HEADERS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 
 
 def unpack_tar(archive: IO[bytes], writer: EntryWriter, settings: BundleSettings) -> list[ArchiveMember]:
@@ -29,11 +33,13 @@ def unpack_tar(archive: IO[bytes], writer: EntryWriter, settings: BundleSettings
         stream = _Inflated(archive, settings.max_size)
         with stream.reading_header():
             tar = tarfile.TarFile(fileobj=cast(IO[bytes], stream))
-        while True:
+        for number in itertools.count(1):
             with stream.reading_header():
                 header = tar.next()
             if header is None:
                 break
+            if number == _MANY_ENTRIES:
+                tree.expect(_count_entries(archive, settings))
             if len(tar.pax_headers) > _MAX_GLOBAL_HEADERS:
                 raise BadArchive(f"it has more than {_MAX_GLOBAL_HEADERS} global headers")
             _add(header, tar, tree, writer, settings.max_size)
@@ -53,6 +59,27 @@ def unpack_pickle(archive: IO[bytes], writer: EntryWriter, settings: BundleSetti
     while chunk := archive.read(_CHUNK):
         writer.write(chunk)
     return [ArchiveMember(PICKLE_NAME, "file", 0o644, os.fstat(archive.fileno()).st_mtime, size=writer.size)]
+
+
+def _count_entries(archive: IO[bytes], settings: BundleSettings) -> int:
+    """Never too high: it reads only each header's type and size, and stops at anything unusual."""
+    position, offset, entries = archive.tell(), 0, 0
+    archive.seek(0)
+    with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error, ValueError), gzip.open(archive) as stream:
+        while entries <= settings.max_entries and (header := stream.read(tarfile.BLOCKSIZE))[257:262] == b"ustar":
+            kind, size = header[156:157], int(header[124:136].strip(b"\0 "), 8)
+            is_extension = kind in _EXTENDED_HEADERS
+            padded = size + -size % tarfile.BLOCKSIZE
+            offset += tarfile.BLOCKSIZE + padded
+            if size < 0 or offset > settings.max_size or (size and not is_extension and kind != tarfile.REGTYPE):
+                break
+            if size > MAX_HEADER_BYTES and not is_extension:
+                stream.seek(offset)
+            elif size > MAX_HEADER_BYTES or (b" size=" in stream.read(padded) and is_extension):
+                break
+            entries += not is_extension
+    archive.seek(position)
+    return entries
 
 
 def _add(header: tarfile.TarInfo, tar: tarfile.TarFile, tree: Tree, writer: EntryWriter, max_size: int) -> None:

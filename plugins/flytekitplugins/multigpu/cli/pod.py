@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from typing import Any, Literal, get_args
@@ -15,8 +16,8 @@ from ..agent import main
 from ..features.agent import SERVICES
 from ..launchers import LAUNCHERS
 from ..settings.job import JobRequest, NumaBinding, StartMethod
-from ..settings.timeouts import Timeouts
-from ..settings.values import parse_names
+from ..settings.timeouts import Timeouts, range_of
+from ..settings.values import parse_duration, parse_names
 from ..system import caller
 
 
@@ -24,9 +25,15 @@ def _ranks_per_pod(text: str) -> int | Literal["auto"]:
     return "auto" if text == "auto" else click.IntRange(min=1)(text)
 
 
+def _in_range(name: str, text: str) -> float:
+    """A task that an earlier release registered may hold a value that is now refused where it is written."""
+    seconds, (least, most) = parse_duration(text), range_of(name)
+    return min(max(seconds, least), most) if 0 < seconds < math.inf else seconds
+
+
 def _timeouts(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Timeouts:
     try:
-        return Timeouts(**dict(pair.split("=", 1) for pair in given))
+        return Timeouts(**{name: _in_range(name, text) for name, _, text in (pair.partition("=") for pair in given)})
     except (TypeError, ValueError) as error:
         raise click.BadParameter(str(error)) from error
 

@@ -90,14 +90,23 @@ def setup_error(summary: str, remedy: str = "", *, detail: str = "", recoverable
 
 
 def shorten(text: str, limit: int) -> str:
-    """Redacted, since half a secret is harder to find later. Keeps both ends: a trace has the caller and the error."""
+    """To `limit` bytes of UTF-8, with both ends kept: a trace has the caller and the error.
+
+    Redacted, since half a secret is harder to find later.
+    """
     if not text:
         return text
     hide = current_redactor().hide
-    if len(text) <= limit:
+    if len(text) <= limit and len(_utf8(text)) <= limit:
         return hide(text)
     kept = limit // 2 - 20
-    return f"{hide(text, 0, kept)} [{len(text) - 2 * kept} characters cut] {hide(text, len(text) - kept)}"
+    head = len(_utf8(text[:kept])[:kept].decode(errors="ignore"))
+    tail = len(_utf8(text[-kept:])[-kept:].decode(errors="ignore"))
+    return f"{hide(text, 0, head)} [{len(text) - head - tail} characters cut] {hide(text, len(text) - tail)}"
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
 def name_ranks(ranks: Iterable[int], most: int = 8) -> str:

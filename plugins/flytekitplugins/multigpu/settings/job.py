@@ -18,6 +18,8 @@ EXECUTE_COMMANDS = ("pyflyte-execute", "pyflyte-map-execute")
 VERDICT_TIME = 5
 MAX_PODS = 4096
 MAX_RANKS_PER_POD = 256
+# Flyte and Kubernetes keep counts and seconds in 32 bits.
+MAX_COUNT = 2**31 - 1
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import math
 from dataclasses import asdict, dataclass, fields
 from datetime import timedelta
 from numbers import Real
+from typing import Any
 
 from .values import format_duration, parse_duration
 
@@ -13,31 +14,47 @@ Duration = float | timedelta | str
 
 # Without these, some wait would have no end.
 _CANNOT_BE_OFF = {"startup", "node_lost", "shutdown", "check_timeout"}
+_DAY = 86400
+# A wait in a collective cannot outlast the timeout that process groups are given.
+_LONGEST_WAIT = 20 * _DAY
+_WAITS = {"hang", "collective", "idle", "timeout"}
+_LONGEST = 3650 * _DAY
+# Eight of the quickest heartbeats.
+_SHORTEST = {"node_lost": 0.4}
+
+
+def range_of(name: str) -> tuple[float, float]:
+    """In seconds, for a limit that is not off."""
+    return _SHORTEST.get(name, 0.0), _LONGEST_WAIT if name in _WAITS else _LONGEST
 
 
 def to_seconds(name: str, value: Duration) -> float:
-    """Raises ValueError unless `value` is a positive duration."""
+    """Raises ValueError unless `value` is a positive duration within `range_of(name)`."""
+    seconds: Any = value
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, str):
         seconds = parse_duration(value)
-    elif isinstance(value, Real) and not isinstance(value, bool):
-        seconds = float(value)
-    else:
+    elif not isinstance(value, Real) or isinstance(value, bool):
         raise ValueError(f"{name} must be seconds or a timedelta, not {value!r}")
+    remedy = "" if name in _CANNOT_BE_OFF else ". For no limit, write 'off'"
+    least, most = range_of(name)
     if not seconds > 0:
-        remedy = "" if name in _CANNOT_BE_OFF else ". For no limit, write 'off'"
         raise ValueError(f"{name} must be more than zero, not {value!r}{remedy}")
-    if math.isinf(seconds) and name in _CANNOT_BE_OFF:
+    if seconds == math.inf and name in _CANNOT_BE_OFF:
         raise ValueError(f"{name} cannot be off, or the job could wait for ever. Give it a long limit instead")
-    return seconds
+    if seconds < least:
+        raise ValueError(f"{name} must be at least {least:g} s, which is several heartbeats, not {value!r}")
+    if most < seconds < math.inf:
+        raise ValueError(f"{name} must be at most {most // _DAY:,.0f} days, not {value!s:.40}{remedy}")
+    return float(seconds)
 
 
 @dataclass(frozen=True)
 class Timeouts:
     """Limits in seconds, as a `timedelta`, or as text such as "5m" and "off". None takes the platform's default.
 
-    Raises ValueError for zero, negative and NaN values, and for a `hang` that is longer than `collective`.
+    Raises ValueError for a value that is out of range, and for a `hang` that is longer than `collective`.
     """
 
     startup: Duration | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import collections
 import contextlib
+import io
 import itertools
 import logging
 import logging.handlers
@@ -112,26 +113,45 @@ class LineSplitter:
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._pending = ""
+        self._pending = io.StringIO(newline="")
+        self._has_redraw = False
         self._last_redraw = -REDRAW_INTERVAL
 
     def feed(self, data: bytes, now: float) -> list[str]:
         """Empty `data` marks the end of the stream."""
-        *whole, self._pending = (self._pending + self._decoder.decode(data, final=not data)).split("\n")
+        text = self._decoder.decode(data, final=not data)
+        self._pending.write(text)
+        is_end = not data or text.endswith(PROMPT_END)
+        is_redraw_due = now - self._last_redraw >= REDRAW_INTERVAL
+        is_full = self._pending.tell() > MAX_LINE_CHARACTERS
+        # Looking through all that is pending for each byte that comes would be quadratic.
+        if not (is_end or is_full or "\n" in text or "\r" in text or (self._has_redraw and is_redraw_due)):
+            return []
+        *whole, pending = self._pending.getvalue().split("\n")
         lines = [part for line in whole for part in _without_redraws(line) or [""]]
-        drawn, carriage_return, rest = self._pending.rpartition("\r")
-        if not data or len(self._pending) > MAX_LINE_CHARACTERS or self._pending.endswith(PROMPT_END):
-            lines += filter(None, _without_redraws(self._pending))
-            self._pending = ""
-        elif parts := [part for part in _without_redraws(drawn) if part]:
-            *final, shown = parts
-            lines += final
-            self._pending = shown + carriage_return + rest
-            if rest and now - self._last_redraw >= REDRAW_INTERVAL:
-                self._last_redraw = now
-                self._pending = rest
-                lines.append(shown)
-        return lines
+        drawn, carriage_return, rest = pending.rpartition("\r")
+        parts = [part for part in _without_redraws(drawn) if part]
+        self._has_redraw = False
+        if is_end:
+            lines += filter(None, _without_redraws(pending))
+            pending = ""
+        elif len(pending) > MAX_LINE_CHARACTERS:
+            cut = max(0, len(rest) - 1) // MAX_LINE_CHARACTERS * MAX_LINE_CHARACTERS
+            lines += filter(None, _without_redraws(drawn + carriage_return + rest[:cut]))
+            pending = rest[cut:]
+        elif parts and rest and is_redraw_due:
+            lines += parts
+            pending, self._last_redraw = rest, now
+        elif parts:
+            lines += parts[:-1]
+            pending, self._has_redraw = parts[-1] + carriage_return + rest, True
+        self._pending = io.StringIO(newline="")
+        self._pending.write(pending)
+        return [
+            line[at : at + MAX_LINE_CHARACTERS]
+            for line in lines
+            for at in range(0, len(line) or 1, MAX_LINE_CHARACTERS)
+        ]
 
 
 def _without_redraws(line: str) -> list[str]:

@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..settings.job import MAX_PODS, MAX_RANKS_PER_POD, JobRequest, NumaBinding, StartMethod
+from ..settings.job import MAX_COUNT, MAX_PODS, MAX_RANKS_PER_POD, JobRequest, NumaBinding, StartMethod
 from ..settings.platform import DEFAULT_MAX_RESTARTS, parse_numa_binding
 from ..settings.timeouts import Timeouts, to_seconds
+from ..settings.values import parse_names
+
+_CHECK_PATTERN = re.compile(r"[\w.:*?\[\]!-]+")
 
 
 class Default(int):
@@ -57,13 +60,13 @@ class Supervision:
         )
 
 
-def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+def whole_number(name: str, value: object, *, least: int = 1, most: int = MAX_COUNT) -> int:
     if isinstance(value, str) and value.strip().isdecimal():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    if most is not None and value > most:
-        raise ValueError(f"{name} can be at most {most}, not {value}")
+    if value > most:
+        raise ValueError(f"{name} must be at least {least} and at most {most:,}, not {value}")
     return int(value)
 
 
@@ -79,7 +82,9 @@ def pod_counts(nnodes: object, spares: object) -> dict[str, Any]:
     least, most = (whole_number("nnodes", bound, most=MAX_PODS) for bound in bounds)
     if least > most:
         raise ValueError(f'nnodes is "min:max", but {nnodes!r} has the larger number first')
-    extra = whole_number("spares", spares, least=0, most=MAX_PODS - most)
+    extra = whole_number("spares", spares, least=0)
+    if most + extra > MAX_PODS:
+        raise ValueError(f"nnodes and spares together can be at most {MAX_PODS:,} pods, not {most:,} and {extra:,}")
     return {
         "layout": "single" if most + extra == 1 else "pytorch",
         "min_pods": least,
@@ -125,6 +130,7 @@ def _check_names(checks: object) -> tuple[str, ...]:
     names: list[str] = []
     for check in checks:
         name = getattr(getattr(check, "func", check), "__name__", type(check).__name__).strip("<>")
+        name = re.sub(r"[$(){}\0]", "_", name)
         try:
             inspect.signature(check).bind()
         except TypeError:
@@ -150,4 +156,11 @@ def _skipped(names: object) -> tuple[str, ...] | None:
         return None
     if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"skip_checks must be a list of names, not {names!r}")
+    for name in names:
+        # They go into the container's arguments, where Flyte fills in `{{ }}` and Kubernetes `$( )`.
+        if not all(map(_CHECK_PATTERN.fullmatch, parse_names(name))):
+            raise ValueError(
+                f"skip_checks holds {name!r}, which is no check's name. A name has letters, digits and any of "
+                "_ - . : and a pattern also * ? [ ] !"
+            )
     return tuple(sorted(names))

@@ -32,7 +32,7 @@ from ...rank.task_run import Execution
 from ...redaction import current_redactor
 from ...storage import blobs
 from ...system.child import Channel
-from . import checkpoint, inputs, surroundings
+from . import checkpoint, held_outputs, inputs, surroundings
 from .file_types import FlyteFileTypes
 from .invocation import is_mapped
 from .transfers import Transfers
@@ -236,6 +236,8 @@ class FlytekitRun:
                 blobs.write(address, content.SerializeToString())
             return self._value.record_uploads()
 
+        held_outputs.warn_if_large(message.ByteSize())
+        held_outputs.remove_old(self._assignment)
         self._execution.files = self._transfers.insist("store the task's outputs", uri, store)
         self._execution.outputs = HeldOutputs(uri, name)
 

@@ -213,7 +213,7 @@ class Report:
         return assignments
 
 
-def dump(value: object) -> str:
+def dump(value: object, *, ensure_ascii: bool = False) -> str:
     """Redacted. The deck and the text are made from what this stores."""
     hide = functools.cache(current_redactor().hide)
 
@@ -227,7 +227,9 @@ def dump(value: object) -> str:
             return {name: each if name in _NEVER_REDACTED else redacted(each) for name, each in fields.items()}
         return item
 
-    return json.dumps(redacted(value), separators=(",", ":"))
+    # A file name can hold lone surrogates, and JSON escapes them as Python does.
+    text = json.dumps(redacted(value), separators=(",", ":"), ensure_ascii=ensure_ascii)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def load(data: bytes) -> Report:
