@@ -10,9 +10,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import ClassVar
 
 from ..agent.context import Pod
@@ -29,12 +27,6 @@ INSTALL_REMEDY = "run `flyte-multigpu install-horovod` in the task's image."
 
 # horovodrun looks every host up in DNS, where pod names may be slow or absent. It only needs them to differ.
 _FIRST_HOST_LABEL = ipaddress.ip_address("127.1.0.1")
-_SSH = """#!/bin/sh
-while [ "$1" = -o ]; do shift 2; done
-shift
-while [ "$1" = -o ]; do shift 2; done
-exec sh -c "$*"
-"""
 _STUB = 'echo $(env | grep ^HOROVOD_) >> "$0"'
 
 
@@ -47,8 +39,11 @@ class HorovodLauncher(RankLauncher):
         return defaults.thread_limit(settings, environ)
 
     async def open(self, pod: Pod, request: Open) -> Rendezvous:
-        directory = pod.directory / "horovodrun"
-        slots = _prepare_directory(directory)
+        if ipaddress.ip_address(request.address).version != 4:
+            summary = f"Horovod needs IPv4, and other pods reach pod {pod.identity.name} at {request.address}."
+            raise Failed(setup_error(summary, "give the pods IPv4 addresses, or use `ElasticTorch`."))
+        slots = pod.directory / "horovod-slots"  # The stubs append to it.
+        slots.write_text("")
         world_size = sum(assignment.slots for assignment in request.assignments)
         command = (
             *(pod.invocation.launcher_command or ("horovodrun", "--gloo")),
@@ -60,7 +55,7 @@ class HorovodLauncher(RankLauncher):
             *("sh", "-c", _STUB, str(slots)),
         )
         # It puts its whole environment on command lines, where secrets would show.
-        environment = {"PATH": f"{directory}{os.pathsep}{os.defpath}"}
+        environment = {"PATH": os.defpath}
         output = ProcessLog("horovodrun", quiet="--verbose" not in command)
         driver = await pod.spawner.start(horovodrun.__name__, "horovodrun", output)
         driver.link.send(horovodrun.RunHorovodrun(command, environment, loopback_only=request.address == LOOPBACK))
@@ -97,15 +92,3 @@ def _hosts(assignments: tuple[PodAssignment, ...]) -> str:
     return ",".join(
         f"{_FIRST_HOST_LABEL + position}:{assignment.slots}" for position, assignment in enumerate(assignments)
     )
-
-
-def _prepare_directory(directory: Path) -> Path:
-    """Returns the empty file that the stubs append to."""
-    if not directory.exists():
-        directory.mkdir()
-        (directory / "ssh").write_text(_SSH)
-        (directory / "ssh").chmod(0o700)
-    if shutil.which("ssh", path=directory) is None:
-        raise Failed(setup_error(f"Programs cannot be run from {directory}.", "set TMPDIR to a volume without noexec."))
-    (directory / "slots").write_text("")
-    return directory / "slots"

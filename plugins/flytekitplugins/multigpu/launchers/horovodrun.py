@@ -15,6 +15,15 @@ from ..protocol import wire
 from ..protocol.roster import LOOPBACK
 from ..system import child
 
+# Runs the command here. As a function it needs no directory that PATH can name, or that allows programs.
+_SSH = """ssh() {
+    while [ "$1" = -o ]; do shift 2; done
+    shift
+    while [ "$1" = -o ]; do shift 2; done
+    sh -c "$*"
+}
+"""
+
 
 @dataclass(frozen=True)
 class RunHorovodrun(wire.Message):
@@ -30,14 +39,15 @@ class SlotsAssigned(wire.Message):
 
 def main(channel: child.Channel) -> None:
     from horovod.runner import launch
+    from horovod.runner.common.util import safe_shell_exec
     from horovod.runner.http import http_server
 
     request = channel.receive(RunHorovodrun)
     os.environ.clear()
     os.environ.update(request.environment)
     sys.argv = list(request.command)
-    if shell := getattr(launch, "safe_shell_exec", None):
-        shell.execute = _execute
+    os.chdir("/")  # It puts its directory into shell commands without quoting it.
+    safe_shell_exec.execute = _execute
     if request.loopback_only:
         http_server.find_port = _serve_on_loopback
     launch.run_commandline()
@@ -54,4 +64,4 @@ def _serve_on_loopback(make_server: Callable[[tuple[str, int]], socketserver.TCP
 
 def _execute(command: str, *_: Any, **__: Any) -> int:
     """Horovod starts a Python interpreter for each command, only to clean up after it. The agent's sweep does that."""
-    return subprocess.call(command, shell=True)
+    return subprocess.call(_SSH + command, shell=True)
