@@ -16,6 +16,9 @@ rbac:
 
 configuration:
   inline:
+    # All system failures of a task share these retries, such as a lost node with no spare. Flyte's default is 3.
+    propeller:
+      node-config: {max-node-retries-system-failures: 10}
     # Flyte refuses a task that asks for more. Set these to your largest node.
     task_resources:
       limits: {cpu: 192, memory: 2Ti, gpu: 8}

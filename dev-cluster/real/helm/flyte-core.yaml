@@ -10,6 +10,11 @@ configmap:
           pytorch: pytorch
           mpi: mpi
 
+  # All system failures of a task share these retries, such as a lost node with no spare. Flyte's default is 3.
+  core:
+    propeller:
+      node-config: {max-node-retries-system-failures: 10}
+
   # Flyte refuses a task that asks for more. Set these to your largest node.
   task_resource_defaults:
     task_resources:
