@@ -17,6 +17,7 @@ import psutil
 
 from devcluster.storage import BlobStore, S3Server
 from devcluster.waiting import TIME_SCALE
+from flytekitplugins.multigpu.explain.pods import pods_of
 from registration import import_task, pack, serialize
 
 WORKLOAD = Path(__file__).with_name("workload.py")
@@ -51,7 +52,7 @@ def container_command(directory, imports, config, *, fast=True, code=None):
         "{{.checkpointOutputPrefix}}": f"{prefix}/raw/checkpoints",
         "{{.prevCheckpointPrefix}}": '""',
     }
-    return [places.get(word, word) for word in serialize(task, bundle).container.args]
+    return [places.get(word, word) for word in pods_of(serialize(task, bundle))[0].container["args"]]
 
 
 def storage_of(directory):

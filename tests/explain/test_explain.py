@@ -68,7 +68,7 @@ def test_the_pods_of_an_mpi_job(explained):
     assert [(pods["role"], pods["count"]) for pods in document["pods"]] == [("worker", 3), ("launcher", 1)]
     worker, launcher = (pods["spec"]["containers"][0] for pods in document["pods"])
     assert worker["image"].startswith("localhost:30000/workers:")
-    assert worker["resources"] == {"limits": {"memory": "8Gi", "nvidia.com/gpu": "2"}}
+    assert worker["resources"]["limits"] == {"memory": "8Gi", "nvidia.com/gpu": "2"}
     assert launcher["resources"] == {"limits": {"memory": "8Gi"}}
     programs = ["flyte-multigpu", "pyflyte-fast-execute", "horovodrun", "pyflyte-execute"]
     assert [word for word in worker["command"] + worker["args"] if word in programs] == programs

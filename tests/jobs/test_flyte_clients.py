@@ -59,7 +59,8 @@ def test_register_and_execute_on_s3(run, tmp_path):
     try:
         run(PYFLYTE, "register", "--version", "1", "flows")
         remote = FlyteRemote(Config.auto(str(tmp_path / "state" / "config.yaml")), "flytesnacks", "development")
-        assert stages(remote.fetch_task(name="flows.main.total", version="1").container.args) == IN_ORDER
+        (container,) = remote.fetch_task(name="flows.main.total", version="1").k8s_pod.pod_spec["containers"]
+        assert stages(container["args"]) == IN_ORDER
         execution = remote.execute(remote.fetch_workflow(name="flows.main.flow", version="1"), {"x": 21})
         assert remote.wait(execution, timeout=200, poll_interval=1).outputs["o0"] == 42
     finally:
@@ -70,6 +71,7 @@ def test_package_fast(run, tmp_path):
     run(PYFLYTE, "--pkgs", "flows", "package", "--fast", "--output", tmp_path / "package.tgz")
     with tarfile.open(tmp_path / "package.tgz") as package:
         (member,) = [member for member in package if "flows.main.total" in member.name]
-        arguments = TaskSpec.FromString(package.extractfile(member).read()).template.container.args
+        pod = TaskSpec.FromString(package.extractfile(member).read()).template.k8s_pod
+    arguments = list(pod.pod_spec["containers"][0]["args"])
     assert stages(arguments) == IN_ORDER
     assert "{{ .remote_package_path }}" in arguments

@@ -12,7 +12,6 @@ from flytekit.configuration import SerializationSettings
 from flytekit.core.python_auto_container import get_registerable_container_image
 from flytekit.core.resources import convert_resources_to_resource_model
 from flytekit.extend import TaskPlugins
-from flytekit.models.task import K8sPod
 from google.protobuf.json_format import MessageToDict
 
 from ..settings.job import MAX_PODS, JobRequest
@@ -105,14 +104,6 @@ class HorovodJobTask(SupervisedTask):
             run_policy=kubeflow.run_policy(self.job, config.run_policy),
         )
         return MessageToDict(job)
-
-    def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod:
-        pod = super().get_k8s_pod(settings)
-        if self.pod_template and pod.pod_spec:
-            # The operator takes container 0 for the job's own, and flytekit adds the primary one last.
-            primary = self.pod_template.primary_container_name
-            pod.pod_spec["containers"].sort(key=lambda container: container["name"] != primary)
-        return pod
 
     def _launcher_without_gpus(self) -> Any:
         """Unless its resources are given, and not empty, the launcher inherits the task's, GPUs included."""

@@ -19,6 +19,9 @@ from .options import whole_number
 
 # The backstop for a finished job that Flyte still sees as running. Long enough for its pods' logs to be read.
 DEFAULT_TTL = 3600
+# The operator adds up the container restarts of all pods, whatever the job's progress. One spare on a bad node adds
+# hundreds a day, so no smaller number is safe. The agents bound the restarts themselves.
+DEFAULT_BACKOFF_LIMIT = 2**31 - 1
 
 
 class RestartPolicy(Enum):
@@ -81,13 +84,11 @@ def run_policy(job: JobRequest, given: Any) -> Any:
             raise ValueError(f"run_policy.{name} cannot be 0, which Flyte reads as no limit. Give it 1 or more")
         return default if value is None else whole_number(f"run_policy.{name}", value)
 
-    # The operator adds up the restarts of all pods, and a job that reaches the limit fails without its diagnosis.
-    restarts = DEFAULT_MAX_RESTARTS if job.max_restarts is None else job.max_restarts
     return common_pb2.RunPolicy(
         clean_pod_policy=clean.value,
         ttl_seconds_after_finished=number("ttl_seconds_after_finished", DEFAULT_TTL),
         active_deadline_seconds=number("active_deadline_seconds", None),
-        backoff_limit=number("backoff_limit", min((job.pods + 1) * (restarts + 2), 2**31 - 1)),
+        backoff_limit=number("backoff_limit", DEFAULT_BACKOFF_LIMIT),
     )
 
 

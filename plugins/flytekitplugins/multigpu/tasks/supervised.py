@@ -12,13 +12,15 @@ from typing import Any
 
 from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask, TaskMetadata
 from flytekit.configuration import SerializationSettings
+from flytekit.core.pod_template import PRIMARY_CONTAINER_DEFAULT_NAME
+from flytekit.core.utils import _serialize_pod_spec
 from flytekit.models.literals import LiteralMap
-from flytekit.models.task import Container
+from flytekit.models.task import Container, K8sObjectMetadata, K8sPod
 
 from .. import supervisor
 from ..settings.job import VERDICT_TIME
 from ..settings.timeouts import ResolvedTimeouts
-from . import inspection, kubeflow, local
+from . import inspection, job_pods, kubeflow, local
 from .command import SupervisedContainer, arrange
 from .options import Supervision
 
@@ -69,6 +71,25 @@ class SupervisedTask(PythonFunctionTask[Any]):
         as_command = self.job.layout == "mpi"
         plain = super()._get_container(settings)
         return SupervisedContainer(plain, self.job.agent_command(), self.launcher_command(), as_command=as_command)
+
+    def get_container(self, settings: SerializationSettings) -> Container | None:
+        return super().get_container(settings) if self.job.layout == "single" else None
+
+    def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod | None:
+        """Only a whole pod can give the pods of a Kubeflow job a label, or their own names."""
+        if self.job.layout == "single":
+            return super().get_k8s_pod(settings)
+        template = job_pods.template_for(self.job.layout, self.pod_template)
+        return K8sPod(
+            pod_spec=_serialize_pod_spec(template, self._get_container(settings), settings),
+            metadata=K8sObjectMetadata(labels=template.labels, annotations=template.annotations),
+        )
+
+    def get_config(self, settings: SerializationSettings) -> dict[str, str] | None:
+        config = super().get_config(settings) or {}
+        if self.job.layout == "single":
+            return config
+        return {"primary_container_name": PRIMARY_CONTAINER_DEFAULT_NAME, **config}
 
     def get_custom(self, settings: SerializationSettings) -> dict[str, Any] | None:
         if self.job.layout == "single":

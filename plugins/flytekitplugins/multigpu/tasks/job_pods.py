@@ -1,0 +1,37 @@
+"""What the pods of a Kubeflow job need beyond the task's own pod template."""
+
+from __future__ import annotations
+
+import copy
+
+from flytekit import PodTemplate
+
+# Istio's proxy cannot carry the ranks' random ports, and a classic sidecar keeps a finished pod Running.
+_ISTIO_INJECTION = "sidecar.istio.io/inject"
+# With `hostNetwork` the host name is the node's, and Flyte tells only a PyTorchJob's pods their names.
+_MPI_VARIABLES = {"POD_NAME": "metadata.name", "POD_NAMESPACE": "metadata.namespace"}
+
+
+def template_for(layout: str, given: PodTemplate | None) -> PodTemplate:
+    """What the task's author set stays. Call it only to serialize: the Kubernetes client is slow to import."""
+    from kubernetes.client import V1Container, V1EnvVar, V1EnvVarSource, V1ObjectFieldSelector
+
+    template = copy.deepcopy(given) or PodTemplate()
+    if _ISTIO_INJECTION not in (template.annotations or {}):
+        template.labels = {_ISTIO_INJECTION: "false", **(template.labels or {})}
+    if layout == "mpi":
+        assert template.pod_spec is not None
+        containers, name = template.pod_spec.containers, template.primary_container_name
+        primary = next((each for each in containers if each.name == name), None) or V1Container(name=name)
+        known = {variable.name for variable in primary.env or ()}
+        primary.env = [
+            *(primary.env or ()),
+            *(
+                V1EnvVar(name=variable, value_from=V1EnvVarSource(field_ref=V1ObjectFieldSelector(field_path=path)))
+                for variable, path in _MPI_VARIABLES.items()
+                if variable not in known
+            ),
+        ]
+        # The operator takes container 0 for the job's own.
+        template.pod_spec.containers = [primary, *(each for each in containers if each.name != name)]
+    return template
