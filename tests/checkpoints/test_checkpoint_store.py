@@ -288,7 +288,7 @@ def test_no_object_is_written_twice_however_many_pods_resume_and_save(world, mon
     )
     pods = world.pods(8, attempt=1)
     for pod in pods:
-        pod.series._choose(None)  # As when they all ask before there is a pin.
+        pod.series._choose(pod.series._places(), None)  # As when they all ask before there is a pin.
         pod.resume()
     world.save(pods, 2)
     assert len(written) == len(set(written)) > 8

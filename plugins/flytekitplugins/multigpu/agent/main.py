@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import bundle
+from ..checkpoints.core.attempts import Attempt
 from ..protocol.failure import Failed, Failure, setup_error
 from ..protocol.messages import Verdict
 from ..settings import platform
@@ -107,7 +108,7 @@ def _assemble(job: JobRequest, invocation: Invocation, cluster: Cluster) -> tupl
     tree = ProcessTree()
     environment = {name: value for name, value in os.environ.items() if name not in invocation.agent_only_variables}
     spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
-    storage = Storage(spawner)
+    storage = Storage(spawner, Attempt(*invocation.checkpoints) if invocation.checkpoints else None)
     attempt_store = AttemptStore(storage, invocation.output_prefix, settings.timeouts.node_lost)
     logs = _log_directory(settings, identity, directory)
     loop = asyncio.get_running_loop()

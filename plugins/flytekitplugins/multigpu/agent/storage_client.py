@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 
+from ..checkpoints.core.attempts import Attempt
 from ..settings.values import format_duration
 from ..storage.errors import Unavailable
 from ..storage.outage import ANSWER_TIMEOUT, Outage
@@ -18,7 +19,8 @@ _IMPORT_TIMEOUT = 600.0
 
 
 class Storage:
-    def __init__(self, spawner: Spawner) -> None:
+    def __init__(self, spawner: Spawner, attempt: Attempt | None = None) -> None:
+        self._attempt = attempt
         self._spawner = spawner
         self._worker: ChildProcess | None = None
         self._starting = asyncio.Lock()
@@ -38,7 +40,7 @@ class Storage:
     ) -> str | None:
         """Raises StoreError, or BundleError from an install. `outage` is told if the answer is slow to come."""
         worker, loop = await self._running_worker(), asyncio.get_running_loop()
-        request = StorageRequest(next(self._ids), operation, uri, text)
+        request = StorageRequest(next(self._ids), operation, uri, text, self._attempt)
         self._began[request.id] = began = loop.create_future()
         self._answers[request.id] = answer = loop.create_future()
         worker.link.send(request)

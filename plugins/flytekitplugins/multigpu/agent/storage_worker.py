@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from .. import bundle
+from ..checkpoints.core import resuming
+from ..checkpoints.core.attempts import Attempt
 from ..protocol import wire
 from ..protocol.messages import Verdict
 from ..protocol.workload import workload
@@ -18,7 +20,7 @@ from ..storage.connections import load_libraries
 from ..system import child
 from ..system.logs import log_to_stderr
 
-Operation = Literal["read", "read_all", "write", "create", "probe", "publish", "report", "install"]
+Operation = Literal["read", "read_all", "write", "create", "probe", "publish", "report", "install", "inherit"]
 
 _ERRORS = {kind.__name__: kind for kind in errors.StoreError.__subclasses__()}
 
@@ -29,6 +31,7 @@ class StorageRequest(wire.Message):
     operation: Operation
     uri: str
     text: str = ""
+    attempt: Attempt | None = None
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,20 @@ _OPERATIONS: dict[Operation, Callable[[str, str], str | None]] = {
     "write": lambda uri, text: blobs.write(uri, text.encode()),
     "create": lambda uri, text: blobs.create(uri, text.encode()).decode(errors="replace"),
     "probe": lambda prefix, _: blobs.probe(prefix),
-    "publish": lambda prefix, text: workload().publish(prefix, wire.decode_as(Verdict, text.encode())),
     "report": publishing.publish,
     "install": lambda uri, dest_dir: json.dumps(asdict(bundle.install(uri, dest_dir or None))),
 }
+
+
+def _carry_out(request: StorageRequest) -> str | None:
+    if request.operation == "publish":
+        verdict = wire.decode_as(Verdict, request.text.encode())
+        closing = resuming.how_to_go_on(request.attempt) if verdict.failure and request.attempt else ""
+        workload().publish(request.uri, verdict, closing)
+        return None
+    if request.operation == "inherit" and request.attempt:
+        return wire.encode(resuming.accept(request.attempt)).decode()
+    return _OPERATIONS[request.operation](request.uri, request.text)
 
 
 def main(channel: child.Channel) -> None:
@@ -96,6 +109,6 @@ def main(channel: child.Channel) -> None:
 
 def _serve(channel: child.Channel, request: StorageRequest) -> None:
     try:
-        channel.send(StorageReply(request.id, _OPERATIONS[request.operation](request.uri, request.text)))
+        channel.send(StorageReply(request.id, _carry_out(request)))
     except Exception as error:
         channel.send(StorageReply.of_error(request.id, error))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .trainer import TrainerCallback as TrainerCallback
 
 # The callbacks are left out, so that `import *` needs neither Lightning nor Transformers.
-__all__ = ["latest", "save", "scratch_dir"]
+__all__ = ["latest", "latest_step", "save", "scratch_dir"]
 
 
 def save(path: str | os.PathLike[str], *, step: int) -> None:
@@ -48,6 +48,13 @@ def latest() -> Path | None:
     from .rank import session
 
     return session.current().latest()
+
+
+def latest_step() -> int | None:
+    """The step of the checkpoint that `latest()` gives, or None. Downloads nothing, and raises as `latest()` does."""
+    from .rank import session
+
+    return session.current().latest_step()
 
 
 def scratch_dir() -> Path:

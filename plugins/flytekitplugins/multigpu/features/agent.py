@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..agent.service import Service
+from ..checkpoints.agent.resuming import Resuming
 from ..checkpoints.agent.service import Checkpointing
 from ..early_variables.agent.service import EarlyVariables
 from ..hangs.agent.service import Watching
@@ -15,6 +16,7 @@ SERVICES: tuple[type[Service], ...] = (
     Watching,
     Checking,
     Checkpointing,
+    Resuming,
     Collecting,
     Leftovers,
     Reporting,

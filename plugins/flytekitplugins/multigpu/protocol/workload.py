@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from .messages import Verdict
@@ -15,12 +16,23 @@ from .messages import Verdict
 _ADAPTER = "flytekitplugins.multigpu.adapters.flyte1.workload"
 
 
+@dataclass(frozen=True)
+class TaskUse:
+    """Which task runs, and as which call of which workflow. Each is empty where unknown."""
+
+    task: str = ""
+    workflow: str = ""
+    node: str = ""
+
+
 class CheckpointPrefixes(NamedTuple):
     current: str
     previous: str | None
     output_prefix: str | None
     item: str = ""
     """Which item of a map task this is."""
+    use: TaskUse = TaskUse()
+    resume_from: str = ""
 
 
 class Workload(abc.ABC):
@@ -40,8 +52,11 @@ class Workload(abc.ABC):
         """The function of the innermost task that this thread runs, if any."""
 
     @abc.abstractmethod
-    def publish(self, output_prefix: str, verdict: Verdict) -> None:
-        """Writes the file that the engine reads. Any pod may, any number of times. Raises StoreError."""
+    def publish(self, output_prefix: str, verdict: Verdict, closing: str = "") -> None:
+        """Writes the file that the engine reads. Any pod may, any number of times. Raises StoreError.
+
+        An error ends with `closing`, and is written again if it lacks that.
+        """
 
     @abc.abstractmethod
     def store_settings(self) -> Hashable:

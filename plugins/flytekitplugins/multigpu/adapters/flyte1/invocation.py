@@ -9,6 +9,9 @@ from ...agent.invocation import Invocation
 from ...bundle import FastExecute
 from ...protocol.workload import CheckpointPrefixes
 from ...settings.job import EXECUTE_COMMANDS
+from ...settings.platform import RESUME_FROM
+from ...settings.values import variable
+from .task_use import task_use
 
 _RUNTIME_PACKAGES = "_F_RUNTIME_PACKAGES"
 _FAIL_ON_ERROR = "FLYTE_FAIL_ON_ERROR"
@@ -25,19 +28,26 @@ def parse(command: Sequence[str]) -> Invocation:
     if outputs is None:
         raise ValueError("the task's command has no --output-prefix")
     previous = _option(task_command, "--prev-checkpoint")
+    module, function = _after(task_command, "task-module"), _after(task_command, "task-name")
+    name = ".".join(filter(None, [module, function]))
     return Invocation(
         tuple(task_command),
         outputs,
         launcher_command=tuple(rest[:start]),
         fast_execute=fast_execute,
         raw_output_prefix=_option(task_command, "--raw-output-data-prefix"),
-        checkpoints=CheckpointPrefixes(checkpoints, previous, outputs, map_item()) if checkpoints else None,
-        task_module=_after(task_command, "task-module"),
-        task_function=_after(task_command, "task-name"),
+        checkpoints=checkpoint_prefixes(checkpoints, previous, outputs, name) if checkpoints else None,
+        task_module=module,
+        task_function=function,
         runtime_packages=tuple(os.environ.get(_RUNTIME_PACKAGES, "").split()),
         fails_on_error=os.environ.get(_FAIL_ON_ERROR, "").lower() in ("true", "t", "1"),
         agent_only_variables=(_RUNTIME_PACKAGES, _FAIL_ON_ERROR),
     )
+
+
+def checkpoint_prefixes(current: str, previous: str | None, outputs: str, task: str = "") -> CheckpointPrefixes:
+    use, resume_from = task_use(os.environ, outputs, task), variable(os.environ, RESUME_FROM)
+    return CheckpointPrefixes(current, previous, outputs, map_item(), use, resume_from)
 
 
 def is_mapped(task_command: Sequence[str]) -> bool:

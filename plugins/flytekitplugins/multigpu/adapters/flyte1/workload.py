@@ -14,7 +14,7 @@ from ...protocol.failure import Failure
 from ...protocol.messages import Verdict
 from ...protocol.workload import CheckpointPrefixes, Workload
 from ...storage import blobs, errors
-from .invocation import is_mapped, map_item
+from .invocation import checkpoint_prefixes, is_mapped
 
 # flytekit reads its statsd settings from a section that it calls "secrets".
 _STATSD_VARIABLES = ("FLYTE_SECRETS_HOST", "FLYTE_SECRETS_PORT")
@@ -35,17 +35,17 @@ class Flyte1(Workload):
                     return function
         return None
 
-    def publish(self, output_prefix: str, verdict: Verdict) -> None:
+    def publish(self, output_prefix: str, verdict: Verdict, closing: str = "") -> None:
         name = "error.pb" if verdict.failure else verdict.outputs and verdict.outputs.file_name
         if not name:
             return
         uri = blobs.join(output_prefix, name)
         with contextlib.suppress(errors.Refused):  # Without the right to list, S3 refuses to say that it is absent.
             # All survivors of a lost lead come here, and GCS takes one write a second to an object.
-            if blobs.read(uri) is not None:
+            if (stored := blobs.read(uri)) is not None and closing.encode() in stored:
                 return
         if verdict.failure:
-            blobs.write(uri, _error_document(verdict.failure))
+            blobs.write(uri, _error_document(verdict.failure, closing))
         elif verdict.outputs:
             if (data := blobs.read(verdict.outputs.uri)) is None:
                 raise errors.Missing(f"the task's outputs are gone from {verdict.outputs.uri}")
@@ -66,7 +66,7 @@ class Flyte1(Workload):
         if (current := getattr(checkpoint, "_checkpoint_dest", None)) is None:
             return None
         previous = getattr(checkpoint, "_checkpoint_src", None)
-        return CheckpointPrefixes(current, previous, str(parameters.output_metadata_prefix or ""), map_item())
+        return checkpoint_prefixes(current, previous, str(parameters.output_metadata_prefix or ""))
 
     def recoverable_error(self, text: str) -> Exception:
         from flytekit.exceptions.user import FlyteRecoverableException
@@ -105,13 +105,13 @@ class Flyte1(Workload):
             flytekit_random.random.seed()
 
 
-def _error_document(failure: Failure) -> bytes:
+def _error_document(failure: Failure, closing: str) -> bytes:
     from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
     from flyteidl.core.execution_pb2 import ExecutionError
 
     error = ContainerError(
         code=failure.code,
-        message=failure.text(),
+        message=f"{failure.text()}\n\n{closing}".rstrip(),
         kind=ContainerError.RECOVERABLE if failure.recoverable else ContainerError.NON_RECOVERABLE,
         origin=ExecutionError.SYSTEM if failure.origin == "system" else ExecutionError.USER,
         worker=failure.pod,

@@ -123,7 +123,13 @@ class Checkpointing(Service):
         if noted and self._attempt:
             await asyncio.wait([noted], timeout=_NOTE_TIMEOUT)
             cleared = self.pod.background(self._note(grace_uri(self._attempt.prefix, self.pod.identity.index), ""))
-            await asyncio.wait([cleared], timeout=_NOTE_TIMEOUT)
+            await asyncio.wait([cleared, self.pod.background(self._amend_error())], timeout=_NOTE_TIMEOUT)
+
+    async def _amend_error(self) -> None:
+        """An error that was stored at SIGTERM does not yet say how to go on from the save that followed."""
+        with contextlib.suppress(StoreError):
+            if (verdict := await self.pod.attempt_store.verdict()) and verdict.failure:
+                await self.pod.attempt_store.publish(verdict)
 
     async def _note(self, uri: str, text: str) -> None:
         with contextlib.suppress(StoreError):

@@ -82,9 +82,13 @@ class _Worker:
 
     def _latest(self, request: c.LatestWanted) -> None:
         transfer = Transfer("fetch the checkpoint", self._checkpoints.series.uri(), on_activity=self._moved)
-        outcome, text = _outcome(
-            lambda: str(transfer.run(lambda: self._checkpoints.latest(request.rank, transfer)) or "")
-        )
+
+        def find() -> object:
+            if request.only_step:
+                return self._checkpoints.latest_step(transfer)
+            return self._checkpoints.latest(request.rank, transfer)
+
+        outcome, text = _outcome(lambda: str(transfer.run(find) or ""))
         self._send(c.CheckpointAnswer(request.id, outcome, text, self._checkpoints.resumed_step))
 
     def _inspect(self, request: c.InspectPath) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 
+from ...protocol import wire
+from ...protocol.workload import TaskUse
 from ...storage import blobs
-from .format import VERSION, root_of
+from .format import VERSION, Unusable, root_of
 
-_POINTER = f"_multigpu-checkpoints-v{VERSION}"
+POINTER = f"_multigpu-checkpoints-v{VERSION}"
 
 
 def link_uri(prefix: str) -> str:
@@ -34,12 +37,29 @@ class Attempt:
     output_prefix: str | None = None
     item: str = ""
     """Of a map task. Its output prefix may end in the item's number, or be shared by all items."""
+    use: TaskUse = field(default_factory=TaskUse)
+    resume_from: str = ""
+    """The addresses of other executions' checkpoints, as they were typed."""
+
+    @classmethod
+    def stored_at(cls, prefix: str) -> Attempt:
+        """As it announced itself. The first releases stored only the link. Raises Unusable."""
+        if (record := blobs.read(uri := _record_uri(prefix))) is None:
+            return cls(prefix, _read_text(link_uri(prefix)) or None)
+        try:
+            return replace(wire.convert(cls, json.loads(record)), prefix=prefix)
+        except ValueError as error:
+            raise Unusable(f"{uri}, which says whose checkpoints those are, is damaged: {error}") from error
 
     def announce(self) -> None:
+        blobs.create(_record_uri(self.prefix), json.dumps(asdict(self)).encode())
         if self.previous:
             blobs.create(link_uri(self.prefix), self.previous.encode())
         if self.output_prefix and self.output_prefix.rstrip("/").rpartition("/")[2].isdecimal():
             blobs.create(blobs.join(self.output_prefix, self._pointer()), self.prefix.encode())
+
+    def got_sigterm(self) -> bool:
+        return bool(blobs.names(blobs.join(root_of(self.prefix), "grace")))
 
     def wait_for_last_saves(self) -> None:
         """Flyte starts a retry without waiting for the old pods, whose last checkpoint may be on its way."""
@@ -61,7 +81,7 @@ class Attempt:
                 prefix = _read_text(link_uri(prefix))
 
     def _pointer(self) -> str:
-        return f"{_POINTER}-item-{self.item}" if self.item else _POINTER
+        return f"{POINTER}-item-{self.item}" if self.item else POINTER
 
     def _starting_points(self) -> Iterator[str]:
         if not self.previous:
@@ -72,6 +92,10 @@ class Attempt:
         for earlier in reversed(range(int(number) if number.isdecimal() and len(number) <= 3 else 0)):
             if prefix := _read_text(blobs.join(parent, str(earlier), self._pointer())):
                 yield prefix
+
+
+def _record_uri(prefix: str) -> str:
+    return blobs.join(root_of(prefix), "attempt.json")
 
 
 def _lasts(note: bytes | None, waiting_since: float) -> bool:

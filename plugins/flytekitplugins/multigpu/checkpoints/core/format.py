@@ -11,6 +11,8 @@ from ...protocol import wire
 
 VERSION = 1
 MAX_STEP = 10**15 - 1
+# Of `checkpoints.save`, and of Flyte's own API.
+FOLDERS = STEPS, FLYTE = "steps", "flyte"
 
 
 class Damaged(Exception):

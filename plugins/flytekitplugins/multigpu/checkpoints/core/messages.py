@@ -52,6 +52,7 @@ class SaveWanted(Message):
 class LatestWanted(Message):
     id: int
     rank: int
+    only_step: bool = False
 
 
 class Outcome(str, enum.Enum):

@@ -146,6 +146,12 @@ class PodCheckpoints:
             )
         return self._views[key]
 
+    def latest_step(self, transfer: Transfer) -> int | None:
+        """Downloads nothing. Raises Unusable."""
+        pin = self.series.usable_pin(transfer)
+        self.resumed_step = _step_of(pin) if pin else None
+        return self.resumed_step
+
     def _view(self, pin: Listing, rank: int) -> tuple[list[File], list[File]]:
         return merging.view(pin, rank, self._order.ranks, self._order.world)
 
@@ -164,7 +170,7 @@ class PodCheckpoints:
         for other in self._resumed.iterdir():
             if other != directory.parent:
                 shutil.rmtree(other, ignore_errors=True)
-        self.resumed_step = step = int(pin.name.rpartition("-")[2])
+        self.resumed_step = step = _step_of(pin)
         source = f"{downloaded / 1e6:.1f} MB of it downloaded" if downloaded else "from this pod's disk"
         if not self._views:
             log.info(f"Resuming from the checkpoint of step {step}: {_amount(wanted)}, {source}.")
@@ -176,6 +182,10 @@ class PodCheckpoints:
         if text not in self._warned:
             self._warned.add(text)
             log.warning(text)
+
+
+def _step_of(pin: Listing) -> int:
+    return int(pin.name.rpartition("-")[2])
 
 
 def _lacking(found: Found, paths: list[str]) -> str:

@@ -14,16 +14,16 @@ import logging
 import secrets
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...protocol.failure import name_some
 from ...storage import blobs
 from ...storage.errors import Refused, StoreError
-from . import files
+from . import files, resuming
 from .attempts import Attempt
-from .format import MAX_STEP, Damaged, File, Listing, Name, Unusable, root_of
+from .format import FLYTE, MAX_STEP, STEPS, Damaged, File, Listing, Name, Unusable, root_of
 from .merging import overlay
 from .transfer import Transfer
 
@@ -46,7 +46,7 @@ class _Search:
 class Series:
     """The checkpoints of `checkpoints.save`, each of which replaces the one before."""
 
-    folder = "steps"
+    folder = STEPS
 
     def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path) -> None:
         """`pod` is this pod's name, and `directory` is for temporary files."""
@@ -63,14 +63,15 @@ class Series:
 
     def pin(self, transfer: Transfer | None = None) -> Listing:
         """What this round resumes from, the same for all who ask. It has no name if there is nothing to use."""
-        if self.round == 0 and not self.attempt.previous:
+        if self.round == 0 and not (self.attempt.previous or self.attempt.resume_from):
             return Listing()
         with self._pinning:
             if self._pin is None:
                 self._announce()
                 uri = self.uri("pins", f"{self.round}.json")
                 try:
-                    self._pin = Listing.decode(blobs.read(uri) or blobs.create(uri, self._choose(transfer).encode()))
+                    stored = blobs.read(uri) or blobs.create(uri, self._choose(self._places(), transfer).encode())
+                    self._pin = Listing.decode(stored)
                 except Damaged as error:
                     raise Unusable(f"Pod {self._pod} cannot resume from {uri}: {error}. Check the node") from error
             return self._pin
@@ -81,6 +82,20 @@ class Series:
         if pin.failure:
             raise Unusable(pin.failure)
         return pin if pin.files or pin.folders else None
+
+    def newest_in(self, prefixes: Iterable[str]) -> Listing:
+        """What a retry of those attempts would resume from. It writes nothing to the store."""
+        return self._choose(((prefix, self.names(prefix=prefix)) for prefix in prefixes), None)
+
+    def stored_in(self, prefix: str) -> Iterator[tuple[Name, Listing | None]]:
+        """Newest first, with None for one that cannot be used. It writes nothing to the store."""
+        names, withdrawn = self.names(prefix=prefix), self._reasons("withdrawn", prefix)
+        usable = {
+            name: manifest
+            for name, manifest, is_intact in self._examine(prefix, names, _Search(None))
+            if is_intact and not (manifest.by_some_ranks and name.round in withdrawn)
+        }
+        return ((name, usable.get(name)) for name in names)
 
     def fetch(
         self,
@@ -161,9 +176,9 @@ class Series:
             self.attempt.announce()
             self._announced = True
 
-    def _choose(self, transfer: Transfer | None) -> Listing:
+    def _choose(self, places: Iterable[tuple[str, list[Name]]], transfer: Transfer | None) -> Listing:
         search, visited = _Search(transfer), []
-        for prefix, names in self._places():
+        for prefix, names in places:
             visited.append(prefix)
             search.suspects.update(blobs.names(self.uri("suspects", prefix=prefix)))
             if (chosen := self._choose_in(prefix, names, search)).manifests:
@@ -180,6 +195,8 @@ class Series:
         for prefix in self.attempt.earlier():
             with contextlib.suppress(Refused):  # A prefix that is read-only is that of an execution that has ended.
                 blobs.create(self.uri("fences", _LATER_ATTEMPT, prefix=prefix), b"")
+            yield prefix, self.names(prefix=prefix)
+        for prefix in resuming.inheritance(self.attempt).prefixes:
             yield prefix, self.names(prefix=prefix)
 
     def _choose_in(self, prefix: str, names: list[Name], search: _Search) -> Listing:
@@ -206,7 +223,7 @@ class Series:
             try:
                 if (stored := blobs.read(uri)) is None:
                     continue
-                manifest, sizes = replace(Listing.decode(stored), manifests=(uri,)), blobs.sizes(data)
+                manifest, sizes = _as_found(Listing.decode(stored), uri, data), blobs.sizes(data)
                 for file in manifest.files:
                     if sizes.get(file.uri.removeprefix(f"{data}/")) != file.size:
                         raise Damaged(f"{file.path!r} is missing or has changed")
@@ -235,6 +252,13 @@ class Series:
                         yield f"{manifest}, from which an earlier round resumed, has been deleted"
 
 
+def _as_found(manifest: Listing, uri: str, data: str) -> Listing:
+    """Its files are those beside it, also where the folder has been copied, or its address is spelt another way."""
+    inside = f"/data/{data.rpartition('/')[2]}/"
+    found = tuple(replace(file, uri=blobs.join(data, file.uri.rpartition(inside)[2])) for file in manifest.files)
+    return replace(manifest, files=found, manifests=(uri,))
+
+
 def _key(file: File) -> str:
     return hashlib.sha256(file.uri.encode(errors="backslashreplace")).hexdigest()[:32]
 
@@ -256,7 +280,7 @@ def _nothing_usable(problems: Sequence[str]) -> str:
 class FlyteSeries(Series):
     """The saves of Flyte's own API. Any rank makes one alone, and it replaces only the files of the same name."""
 
-    folder = "flyte"
+    folder = FLYTE
 
     def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path) -> None:
         super().__init__(attempt, round, pod, directory)

@@ -64,13 +64,19 @@ class _AgentSession:
             self._result("checkpoints.save", self._answer(id))
 
     def latest(self) -> Path | None:
-        with self._call() as id:
-            self._channel.send(LatestWanted(id, self._assignment.rank))
-            answer = self._result("checkpoints.latest", CheckpointAnswer(id, Outcome.WORKING))
+        answer = self._ask_for_latest(only_step=False)
         if not answer.text:
             return None
         self._channel.send(Resumed(answer.step))
         return Path(answer.text)
+
+    def latest_step(self) -> int | None:
+        return self._ask_for_latest(only_step=True).step
+
+    def _ask_for_latest(self, *, only_step: bool) -> CheckpointAnswer:
+        with self._call() as id:
+            self._channel.send(LatestWanted(id, self._assignment.rank, only_step))
+            return self._result("checkpoints.latest", CheckpointAnswer(id, Outcome.WORKING))
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[int]:

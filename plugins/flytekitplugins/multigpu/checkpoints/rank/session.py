@@ -13,12 +13,15 @@ from typing import Protocol, TypeVar
 
 from ...protocol.rank_messages import IN_RANK_VARIABLE
 from ...protocol.workload import workload
+from ...settings.platform import RESUME_FROM
 from ...settings.values import variable
 from ...storage.errors import StoreError
+from ..core import resuming
 from ..core.attempts import Attempt
 from ..core.format import Name, Unusable
 from ..core.messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
 from ..core.pod_checkpoints import PodCheckpoints
+from ..core.series import log
 from ..core.transfer import Transfer
 
 T = TypeVar("T")
@@ -28,6 +31,8 @@ class Session(Protocol):
     def save(self, path: Path, step: int) -> None: ...
 
     def latest(self) -> Path | None: ...
+
+    def latest_step(self) -> int | None: ...
 
 
 _of_rank: dict[int, Session] = {}
@@ -81,6 +86,15 @@ class Nowhere:
         warnings.warn("checkpoints.save stores nothing, because Flyte has given no checkpoint prefix", stacklevel=3)
 
     def latest(self) -> Path | None:
+        self.latest_step()
+        return None
+
+    def latest_step(self) -> int | None:
+        if variable(os.environ, RESUME_FROM):
+            raise RuntimeError(
+                f"{RESUME_FROM} is set, but works only in a task to which Flyte gives a checkpoint prefix. "
+                "Unset it. `flyte-multigpu checkpoints fetch` gives the checkpoint's files"
+            )
         return None
 
 
@@ -91,6 +105,9 @@ class PlainTask:
         directory = tempfile.mkdtemp(dir=own_directory().name)
         self._checkpoints = PodCheckpoints(KeepCheckpoints(attempt, 0, directory, socket.gethostname()))
         self._last: Name | None = None
+        transfer = Transfer("look for the checkpoint to resume from", attempt.prefix)
+        for sentence in carry_out(transfer, lambda: resuming.inheritance(attempt)).passed_by:
+            log.warning(sentence)
 
     def save(self, path: Path, step: int) -> None:
         self._last = Name.following(self._last, 0, step)
@@ -114,6 +131,10 @@ class PlainTask:
             return carry_out(transfer, lambda: self._checkpoints.latest(0, transfer))
         except OSError as error:
             raise disk_error(error) from error
+
+    def latest_step(self) -> int | None:
+        transfer = Transfer("look for the checkpoint", self._checkpoints.series.uri())
+        return carry_out(transfer, lambda: self._checkpoints.latest_step(transfer))
 
 
 _plain_task = functools.cache(PlainTask)

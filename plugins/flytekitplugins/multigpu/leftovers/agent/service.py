@@ -89,7 +89,7 @@ class Leftovers(Service):
     def _begin_history(self) -> History:
         pod, invocation = self.pod, self.pod.invocation
         destination = invocation.fast_execute and invocation.fast_execute.dest_dir
-        prefixes = (invocation.output_prefix, invocation.raw_output_prefix, *(invocation.checkpoints or ()))
+        prefixes = (invocation.output_prefix, invocation.raw_output_prefix, *(invocation.checkpoints or ())[:2])
         stores = [(prefix or "").removeprefix("file://") for prefix in prefixes]
         kept = [str(pod.log_directory), pod.settings.log_dir or "", *(uri for uri in stores if "://" not in uri)]
         mounts: list[places.Mount] = []
