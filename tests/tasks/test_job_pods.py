@@ -1,6 +1,9 @@
 """What registration adds to the pods of a Kubeflow job, and what an MPIJob's pod makes of it."""
 
+from pathlib import Path
+
 import pytest
+import yaml
 from flyteidl.plugins.kubeflow import mpi_pb2, pytorch_pb2
 from flytekit import PodTemplate, task
 from google.protobuf.json_format import MessageToDict, ParseDict
@@ -8,6 +11,7 @@ from kubernetes.client import V1Container, V1EnvVar, V1PodSpec
 
 from flytekitplugins.multigpu import ElasticTorch, HorovodJob, RunPolicy, SafeHorovod, Worker
 from flytekitplugins.multigpu.adapters.kubeflow.mpi_job import MpiJob
+from flytekitplugins.multigpu.explain.pods import pods_of
 from flytekitplugins.multigpu.protocol.failure import Failed
 from registration import serialize
 
@@ -42,25 +46,28 @@ def test_one_pod_stays_a_container():
     assert registered(ElasticTorch()).WhichOneof("target") == "container"
 
 
-def test_an_mpi_jobs_pods_are_told_their_names_once():
-    name = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
-    assert name in variables(registered(MPI))
-    own = V1Container(name="main", env=[V1EnvVar(name="POD_NAME", value="mine")])
+def test_an_mpi_jobs_pod_knows_its_name_on_the_hosts_network():
+    own = V1Container(name="main", env=[V1EnvVar(name="OWN", value="kept")])
     given = PodTemplate(pod_spec=V1PodSpec(containers=[own], host_network=True), primary_container_name="main")
     template = registered(MPI, pod_template=given)
-    assert [each for each in variables(template) if each["name"] == "POD_NAME"] == [
-        {"name": "POD_NAME", "value": "mine"}
-    ]
     assert (template.config["primary_container_name"], len(own.env), given.labels) == ("main", 1, None)
+    assert {"name": "OWN", "value": "kept"} in variables(template)
+    by_field = {each["valueFrom"]["fieldRef"]["fieldPath"]: each["name"] for each in variables(template)[-2:]}
 
-
-def test_a_nodes_name_is_not_taken_for_the_pods():
     def index(name):
-        return MpiJob().identify({"POD_NAME": name, "HOSTNAME": "pool-worker-7"}).index
+        return MpiJob().identify({by_field["metadata.name"]: name, "HOSTNAME": "pool-worker-7"}).index
 
     assert [index(name) for name in ("job-worker-1", "job-launcher", "a-worker-2-launcher")] == [1, -1, -1]
     with pytest.raises(Failed):
         index("job")
+
+
+def test_no_variable_is_also_in_the_clusters_template():
+    """Kubernetes refuses a Kubeflow job that has one twice."""
+    path = Path(__file__).parents[2] / "dev-cluster/real/manifests/pod-template.yaml"
+    for pods in pods_of(registered(MPI), yaml.safe_load(path.read_text())["template"]["spec"]):
+        names = [each["name"] for each in pods.container["env"]]
+        assert "POD_NAME" in names and len(names) == len(set(names))
 
 
 @pytest.mark.parametrize("given", [None, 7])

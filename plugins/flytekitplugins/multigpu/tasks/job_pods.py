@@ -6,10 +6,12 @@ import copy
 
 from flytekit import PodTemplate
 
+from ..adapters.kubeflow import variables
+
 # Istio's proxy cannot carry the ranks' random ports, and a classic sidecar keeps a finished pod Running.
 _ISTIO_INJECTION = "sidecar.istio.io/inject"
 # With `hostNetwork` the host name is the node's, and Flyte tells only a PyTorchJob's pods their names.
-_MPI_VARIABLES = {"POD_NAME": "metadata.name", "POD_NAMESPACE": "metadata.namespace"}
+_MPI_VARIABLES = {variables.POD_NAME: "metadata.name", variables.POD_NAMESPACE: "metadata.namespace"}
 
 
 def template_for(layout: str, given: PodTemplate | None) -> PodTemplate:
@@ -23,13 +25,11 @@ def template_for(layout: str, given: PodTemplate | None) -> PodTemplate:
         assert template.pod_spec is not None
         containers, name = template.pod_spec.containers, template.primary_container_name
         primary = next((each for each in containers if each.name == name), None) or V1Container(name=name)
-        known = {variable.name for variable in primary.env or ()}
         primary.env = [
             *(primary.env or ()),
             *(
                 V1EnvVar(name=variable, value_from=V1EnvVarSource(field_ref=V1ObjectFieldSelector(field_path=path)))
                 for variable, path in _MPI_VARIABLES.items()
-                if variable not in known
             ),
         ]
         # The operator takes container 0 for the job's own.

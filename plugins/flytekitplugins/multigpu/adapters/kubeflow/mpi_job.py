@@ -20,7 +20,7 @@ from ...agent.identity import Identity
 from ...protocol.wire import Message
 from ...storage.errors import StoreError
 from ...system.logs import ProcessLog, log
-from . import launcher_removal
+from . import launcher_removal, variables
 from .launcher_removal import LauncherRemoval, RemoveLauncher
 from .workers import not_in_a_job, worker_index
 
@@ -34,7 +34,7 @@ class MpiJob(Cluster):
 
     def identify(self, environ: Mapping[str, str]) -> Identity:
         # Only the best name counts: with `hostNetwork` the others are the node's, which may end in "-worker-7".
-        name, node = pod_names(environ)[0], environ.get("NODE_NAME", "")
+        name, node = environ.get(variables.POD_NAME) or pod_names(environ)[0], environ.get("NODE_NAME", "")
         if name.endswith("-launcher") or ("OMPI_MCA_orte_default_hostfile" in environ and "-worker-" not in name):
             return Identity(self.lead_index, name, node)
         if (index := worker_index(name)) is None:
@@ -76,7 +76,7 @@ def _job_name(own: Identity) -> str:
 
 def _namespace() -> str:
     with contextlib.suppress(OSError):
-        return os.environ.get("POD_NAMESPACE") or _NAMESPACE_FILE.read_text().strip()
+        return os.environ.get(variables.POD_NAMESPACE) or _NAMESPACE_FILE.read_text().strip()
     return ""
 
 
