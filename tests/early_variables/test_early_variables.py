@@ -10,7 +10,7 @@ import pytest
 
 from flytekitplugins.multigpu import ElasticTorch
 from flytekitplugins.multigpu.early_variables.core import names
-from flytekitplugins.multigpu.early_variables.core.scan import Findings, scan
+from flytekitplugins.multigpu.early_variables.core.scan import UNSEEN_SCRIPT, Findings, scan
 from toolkit import Gang, shared
 
 OMP = "OMP_NUM_THREADS"
@@ -114,3 +114,33 @@ def test_a_variable_that_no_scan_can_find_takes_effect_and_a_restart_forks_again
     assert json.loads(job.result()) == [[True, True]]
     assert (jobs.shared / "round 0 of rank 0").read_text() == "True"
     assert job.logs().count("Starting afresh") == 1
+
+
+SETS = "os.environ['OMP_NUM_THREADS'] = '2'\n"
+FROM_SCRIPT = Findings({OMP: "2"}, of_script={OMP: "2"})
+
+
+@pytest.mark.parametrize(
+    ("body", "script", "expected"),
+    [
+        ("run_script('tools/go.py', 1)", SETS + "import torch", FROM_SCRIPT),
+        ("run_script(HERE / 'tools' / 'go.py')", f"if __name__ == '__main__':\n  {SETS}", FROM_SCRIPT),
+        ("through_helper()", "import sibling", FROM_SCRIPT),
+        ("run_module('app.tools.go')", "from . import sibling", FROM_SCRIPT),
+        ("run_script('tools/go.py')", "import torch\n" + SETS, Findings()),
+        ("run_script('tools/go.py')", "os.environ['OMP_NUM_THREADS'] = n", Findings(in_function={OMP})),
+        ("run_script('tools/go.py')", "os.environ.setdefault('OMP_NUM_THREADS', '2')", Findings(in_function={OMP})),
+        ("run_script('tools/go.py'); run_script('tools/sibling.py')", "", Findings(in_function={OMP})),
+        (SETS.strip() + "; run_script('tools/go.py')", "", Findings(in_function={OMP})),
+        ("run_script(name)", "", Findings(in_function={UNSEEN_SCRIPT})),
+        ("run_script('tools/go.py' if name else other)", "", Findings(in_function={UNSEEN_SCRIPT})),
+        ("run_module('json.tool')", "", Findings()),
+    ],
+)
+def test_what_the_source_tells_of_a_script(tmp_path, body, script, expected):
+    (tmp_path / "app" / "tools").mkdir(parents=True)
+    helper = "HERE = Path(__file__).parent\ndef through_helper():\n  run_script('app/tools/go.py')\n"
+    (tmp_path / "app" / "main.py").write_text(f"{helper}def train(name):\n  {body}")
+    (tmp_path / "app" / "tools" / "go.py").write_text(script)
+    (tmp_path / "app" / "tools" / "sibling.py").write_text(SETS)
+    assert scan("app.main", "train", [tmp_path], {}) == expected
