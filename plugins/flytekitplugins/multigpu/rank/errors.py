@@ -112,11 +112,14 @@ def _diagnose(failure: Failure, who: str, error: BaseException) -> Failure:
     if lost_peers.is_bystanders(error):
         remedy = "no rank failed for a reason of its own, so check the network between the pods."
         return replace(failure, remedy=remedy, restartable=True, role="bystander")
-    if lack := out_of_memory.describe(failure, who, error):
+    if known := (
+        out_of_memory.describe(failure, who, error)
+        or helper_deaths.describe(failure, who, error)
+        or device_errors.describe(failure, error)
+        or exits.describe_complaint(failure, who, error)
+    ):
         # The user's code may have asked for another try, with a smaller batch say.
-        return replace(lack, restartable=failure.recoverable and failure.origin == "user")
-    if known := helper_deaths.describe(failure, who, error) or device_errors.describe(failure, error):
-        return known
+        return replace(known, restartable=known.restartable or (failure.recoverable and failure.origin == "user"))
     if outage_behind(error) or any(isinstance(link, Unavailable) for link in chain(error)):
         remedy = "the blob store did not answer. Check that the pod can reach it."
         return replace(failure, remedy=remedy, recoverable=True, restartable=True)

@@ -15,6 +15,7 @@ from .raised import class_names, frames_of, package_of, read
 # These end every run of a command with an exit, which says nothing of what their caller is handling.
 _COMMAND_RUNNERS = {("click", "main"), ("rich_click", "main"), ("typer", "_main"), ("absl", "_run_main")}
 _ENDS_OF_DATA = (StopIteration, StopAsyncIteration, GeneratorExit)
+_COMPLAINTS = ("UsageError", "ConfigCompositionException", "MissingConfigException", "OverrideParseException")
 _USAGE_STATUS = 2
 _MEND_ARGUMENTS = "correct the arguments. Without `run_script` or a list of its own, a parser reads flytekit's."
 
@@ -55,11 +56,10 @@ def describe(failure: Failure, who: str, exit: BaseException) -> Failure:
         summary = f"{who} called sys.exit({code!r}) outside the task's function."
         return replace(failure, summary=summary, remedy="put a script's own work under `if __name__ == '__main__':`.")
     if not isinstance(code, int):
-        first_line = read(exit).first_line
         remedy = "see its message. Another try would only repeat it."
         if not isinstance(code, str):
             remedy = "Python takes any value but 0 and None for an error: look for `sys.exit(main())`."
-        return replace(failure, summary=f"{who} exited with the message: {first_line}", remedy=remedy)
+        return replace(failure, summary=f"{who} exited with the message: {read(exit).as_one_line}", remedy=remedy)
     if code == _USAGE_STATUS and [frames.ownership(frame.file) for frame in read(exit).stack[:1]] == [1]:
         summary = f"{who} was ended by {package_of(frames_of(exit)[0][0])} with status 2, which means bad arguments."
         return replace(failure, summary=summary, remedy=f"see the rank's log, and {_MEND_ARGUMENTS}")
@@ -73,10 +73,18 @@ def describe(failure: Failure, who: str, exit: BaseException) -> Failure:
     )
 
 
+def describe_complaint(failure: Failure, who: str, error: BaseException) -> Failure | None:
+    """For the parsers that complain through an exception."""
+    if class_names(error).isdisjoint(_COMPLAINTS):
+        return None
+    raised = read(error)
+    return replace(failure, summary=f"{who} raised {raised.name}: {raised.as_one_line}", remedy=_MEND_ARGUMENTS)
+
+
 def mention(failure: Failure, exit: BaseException) -> Failure:
     """Adds what an exit said to the failure of the exception behind it."""
     if isinstance(_code(exit), str):
-        return replace(failure, summary=f"{failure.summary} (and exited with the message: {read(exit).first_line})")
+        return replace(failure, summary=f"{failure.summary} (and exited with the message: {read(exit).as_one_line})")
     if _is_zero(exit):
         return failure.noting("It exited with 0 while handling this. If that is a normal end, exit after the block.")
     return failure

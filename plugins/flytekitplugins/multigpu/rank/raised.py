@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 import traceback
 from collections.abc import Iterator
@@ -32,7 +33,13 @@ class Raised:
 
     @property
     def first_line(self) -> str:
-        return self.text.partition("\n")[0]
+        """With the next, if it only announces that."""
+        first, _, rest = self.text.partition("\n")
+        return " ".join([first, *rest.strip().splitlines()[:1]]) if first.endswith(":") else first
+
+    @property
+    def as_one_line(self) -> str:
+        return " ".join(self.text.split())
 
     def __str__(self) -> str:
         return self.name + (self.first_line and f": {self.first_line}") + (self.place and f" ({self.place})")
@@ -66,7 +73,8 @@ def read(error: BaseException) -> Raised:
     stack = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames_of(error)]
     raised = Raised(type(error).__name__, _text_of(error), stack)
     if error.__cause__ is not None and _is_remote_traceback(error.__cause__):
-        raised = Raised(raised.name, raised.text, _last_frames(_text_of(error.__cause__)) + stack, _IN_A_WORKER)
+        remote = [_with_its_file(frame, stack) for frame in _last_frames(_text_of(error.__cause__))]
+        raised = Raised(raised.name, raised.text, remote + stack, _IN_A_WORKER)
     if wrapper := _WRAPPER.match(raised.text):
         # A wrapper's text can hold another, and the innermost comes last.
         last = raised.text.rpartition(_HEADING)[2]
@@ -87,6 +95,15 @@ def _text_of(error: BaseException) -> str:
 def _is_remote_traceback(error: BaseException) -> bool:
     """multiprocessing, concurrent.futures and joblib each have such a class."""
     return type(error).__name__.lstrip("_") == "RemoteTraceback"
+
+
+def _with_its_file(frame: Frame, callers: list[Frame]) -> Frame:
+    """cloudpickle drops the file's name from a script's functions. That script is among the callers."""
+    if frame.file != "<dynamic-code>":
+        return frame
+    definition = f"def {frame.function}("
+    files = (each.file for each in callers if definition in "".join(linecache.getlines(each.file)[: frame.line]))
+    return frame._replace(file=next(files, frame.file))
 
 
 def _last_frames(trace: str) -> list[Frame]:

@@ -168,6 +168,6 @@ def _statements_around(frame: FrameType, line: int) -> list[tuple[Any, Block | N
 
 @functools.lru_cache(maxsize=32)
 def _parse(file: str) -> ast.Module | None:
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, SystemError):
         return ast.parse("".join(lines)) if (lines := linecache.getlines(file)) else None
     return None

@@ -25,7 +25,9 @@ def _counters(*names: str) -> dict[str, int]:
 def in_use() -> int:
     """The bytes that the kernel cannot reclaim. Zero outside a container."""
     counters = _counters("memory.stat", "memory/memory.stat")
-    return counters.get("anon", counters.get("rss", 0)) + counters.get("shmem", 0)
+    # cgroup v1 counts nested groups only in its totals.
+    names = ("anon", "shmem") if "anon" in counters else ("total_rss", "total_shmem")
+    return sum(counters.get(name, 0) for name in names)
 
 
 def usage() -> tuple[int, int]:
