@@ -9,19 +9,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..hangs.core import side_failure_files
 from ..protocol.failure import Failure
 from ..protocol.messages import RankAwaits, RankFinished, RoundFailed, Start, StopReason
 from ..protocol.rank_messages import OTHERS_AT_WORK, ExitHandlersEnded, RankAssignment
 from ..protocol.wire import Message
-from ..system import frames, memory
-from ..system.logs import log
+from ..system import crash_dump, memory
+from ..system.logs import KEPT_LINES, log
 from ..system.spawner import ChildProcess
 from ..system.wording import how_it_ended
+from . import aborts
 from .context import Pod
 from .rank_start import start_rank
 
 # After a failure the ranks' work is void: this is only time for exit handlers to flush their logs.
 GRACE_AFTER_FAILURE = 2.0
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
+# How often to wait a moment for the output that holds an abort's reason.
+_LOOKS_FOR_A_REASON = 10
 
 
 @dataclass
@@ -110,8 +115,17 @@ class RankGroup:
                 log.warning(f"rank {rank.number} {how_it_ended(status)} in its exit handlers, after its result.")
             self._report(rank, rank.result)
         else:
-            crash = self._crash(rank, status).with_output_tail(await worker.output_tail(0.02))
-            self._hear(rank, RoundFailed(self._start.round, crash))
+            self._hear(rank, RoundFailed(self._start.round, await self._explain_death(rank, worker, status)))
+
+    async def _explain_death(self, rank: Rank, worker: ChildProcess, status: int) -> Failure:
+        for _ in range(_LOOKS_FOR_A_REASON):
+            tail = await worker.output_tail(0.02)
+            output = worker.output.tail(KEPT_LINES) if -status in _FAULTS else ""
+            reason = aborts.reason_in(output) if status == -signal.SIGABRT else ""
+            if reason or status != -signal.SIGABRT or worker.output.drained:
+                break
+        crash = self._crash(rank, status, crash_dump.read(rank.directory, output)).with_output_tail(tail)
+        return aborts.explain(crash, reason) if reason else crash
 
     async def _listen(self, rank: Rank, worker: ChildProcess) -> None:
         async for message in worker.link:
@@ -130,22 +144,25 @@ class RankGroup:
     def _report(self, rank: Rank, outcome: RankFinished | RoundFailed | None) -> None:
         if outcome and not rank.reported and not self._stopping:
             rank.reported = True
+            if isinstance(outcome, RoundFailed) and outcome.failure.role != "bystander":
+                # Its own exception may only say that a queue stayed empty.
+                notes = [each.as_note() for each in side_failure_files.read(rank.directory)]
+                outcome = replace(outcome, failure=outcome.failure.noting(*notes))
             self._pod.send(outcome)
 
-    def _crash(self, rank: Rank, status: int) -> Failure:
+    def _crash(self, rank: Rank, status: int, dump: str) -> Failure:
         name = self._pod.identity.name
-        dump = frames.read_crash_dump(rank.directory)
         moment = "in its exit handlers" if rank.result else "before the task returned"
         failure = Failure(
             "RankCrashed",
             f"rank {rank.number} on pod {name} {how_it_ended(status)} {moment}.",
             "see its last output below. Native code that crashes or calls exit() ends a rank this way.",
-            location=frames.location_in_dump(dump),
+            location=crash_dump.location_in(dump),
             detail=dump,
             restartable=True,
             # NCCL's watchdog and Gloo abort a healthy rank whose peer has gone.
             role="suspect" if status == -signal.SIGABRT else "cause",
-            hardware_suspected=-status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT),
+            hardware_suspected=-status in _FAULTS,
             rank=rank.number,
             pod=name,
             symptom=str(status),

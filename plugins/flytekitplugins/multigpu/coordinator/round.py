@@ -7,16 +7,25 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from ..hangs.core.reports import RankStatesReply
 from ..hangs.core.watch import HangWatch
 from ..outputs.core.collection import Collection
 from ..protocol import diagnoses
-from ..protocol.actions import Action, Send
-from ..protocol.failure import ROLES, Failure
+from ..protocol.actions import Action, Send, Wake
+from ..protocol.failure import Failure
 from ..protocol.messages import AllReturned, HeldOutputs, PodAssignment, RankFinished, ReturnedFiles, StopReason
 from ..protocol.wire import Message
+from .causes import Causes
+from .inquiry import Inquiry
 
 # A bystander's error can outrun its cause: the culprit may close its sockets in a `finally` block first.
 WAIT_FOR_CAUSE = 5.0
+# How long the other ranks are heard after an exception, unless all have spoken. A crash is not waited upon.
+_MOMENT = 0.5
+# After a plain `raise` or exit, by whether a restart is waiting. The rank that really failed may be saving its batch.
+_LONGER_MOMENT = {True: 1.0, False: 2.5}
+# After a timeout, for the other waiting ranks to run into it too.
+_MOMENT_AFTER_TIMEOUT = 1.0
 
 
 class RoundState(Enum):
@@ -51,7 +60,7 @@ class CurrentRound:
     finished: set[int] = field(default_factory=set)
     failed: set[int] = field(default_factory=set)
     outputs: HeldOutputs | None = None
-    failure: Failure | None = None
+    inquiry: Inquiry | None = None
     first_failed_at: float = math.inf
     finished_before_failure: frozenset[int] = frozenset()
     checkpointed: bool = False
@@ -63,6 +72,14 @@ class CurrentRound:
 
     def __post_init__(self) -> None:
         self.world_size = sum(assignment.slots for assignment in self.assignments.values())
+        self._causes = Causes(self.world_size)
+        self._first_cause_at = math.inf
+        self._wake_at: set[float] = set()
+
+    @property
+    def failure(self) -> Failure | None:
+        """The one that the evidence so far points to."""
+        return self._causes.leader
 
     @property
     def state(self) -> RoundState:
@@ -120,40 +137,87 @@ class CurrentRound:
         self.fail(failure, now)
 
     def fail(self, failure: Failure, now: float) -> None:
-        """Keeps the first failure of the highest role."""
         if failure.rank is not None:
             self.failed.add(failure.rank)
         if self.failure is None:
             self.first_failed_at = now
             self.finished_before_failure = frozenset(self.finished)
-        if self.failure is None or ROLES.index(failure.role) > ROLES.index(self.failure.role):
-            self.failure = failure
+        if failure.role == "cause":
+            self._first_cause_at = min(self._first_cause_at, now)
+        self._causes.add(failure)
 
     def heard(self, index: int, message: Message) -> None:
         """Sees every message of this round."""
+        if self.inquiry and isinstance(message, RankStatesReply):
+            self.inquiry.heard(index, message)
 
     def advance_hearing(self, now: float) -> list[Action]:
-        return []
+        """Asks where the silent ranks are, and has the coordinator look again when their time is up."""
+        if self.failure is None or self._unheard <= 0:
+            return []
+        actions: list[Action] = []
+        deadline = self._heard_out_at()
+        if self.failure.role == "bystander" and self.inquiry is None:
+            # Mostly the cause follows at once, and nobody need be asked.
+            deadline = self.first_failed_at + (0.0 if self.failure.timed_out else _MOMENT)
+            if now >= deadline:
+                self.inquiry = Inquiry(self.number, self.assignments)
+                actions += self.inquiry.requests()
+        if now < deadline < math.inf and deadline not in self._wake_at:
+            self._wake_at.add(deadline)
+            actions.append(Wake(deadline))
+        return actions
 
     def cause_is_known(self, now: float, timeout: float) -> bool:
-        """When most ranks have lost a peer, the few that say nothing are probably it, and get `timeout`."""
+        """When most ranks only answer a failure, the few that say nothing are probably it, and get `timeout`."""
         if self.failure is None:
             return False
-        unheard = self.world_size - len(self.finished) - len(self.failed)
-        few = self.failure.role == "bystander" and unheard <= len(self.failed)
+        few = self.failure.role != "suspect" and self._unheard <= len(self.failed)
         wait = max(WAIT_FOR_CAUSE, timeout) if few else WAIT_FOR_CAUSE
-        return self.failure.role == "cause" or unheard <= 0 or now >= self.first_failed_at + wait
+        return self._unheard <= 0 or now >= min(self._heard_out_at(), self.first_failed_at + wait)
+
+    @property
+    def _unheard(self) -> int:
+        return self.world_size - len(self.finished) - len(self.failed)
+
+    @property
+    def _has_timed_out(self) -> bool:
+        is_stall = bool(self.inquiry and self.inquiry.stall_shutdown)
+        return bool(self.failure and self.failure.role == "bystander" and (self.failure.timed_out or is_stall))
+
+    def _heard_out_at(self) -> float:
+        """Infinite while there is no cause in sight."""
+        if self._has_timed_out and self.inquiry and self.inquiry.is_complete:
+            return self.first_failed_at + _MOMENT_AFTER_TIMEOUT
+        if self.failure is None or self._causes.is_passed_on:
+            return math.inf
+        if self.failure.provenance in ("bare", "unclear"):
+            return self._first_cause_at + _LONGER_MOMENT[self.failure.restartable]
+        return self._first_cause_at + (_MOMENT if self.failure.provenance else 0.0)
 
     def _pods_of(self, ranks: Set[int]) -> list[str]:
         return [assignment.name for assignment in self.assignments.values() if not ranks.isdisjoint(assignment.ranks)]
 
     def diagnosis(self) -> Failure | None:
-        if self.failure is None or self.failure.role != "bystander":
-            return self.failure
+        failure = self.failure
+        if failure is None:
+            return None
+        if failure.role != "bystander":
+            return self._causes.with_the_rest(failure)
         # Across pods, news of a rank's return can arrive after the error that its exit caused.
-        if gone := self.finished_before_failure or self.finished:
-            return diagnoses.left_early(self.failure, gone, self._pods_of(gone))
+        gone = self.finished_before_failure or self.finished
+        inquiry = self.inquiry or Inquiry(self.number, self.assignments)
+        if self._has_timed_out and self.world_size > 1:
+            waits = [(each.location, ranks) for each, ranks in self._causes.timeouts()]
+            waits = waits or [(failure.location, self.failed)]
+            gave_up = {rank for _, ranks in waits for rank in ranks}
+            if (absent := inquiry.absent(self.failed | self.finished, gave_up)) or not gone:
+                return inquiry.scene(self.failed - absent).library_timeout(failure, absent, waits)
+        if gone:
+            return diagnoses.left_early(failure, gone, self._pods_of(gone))
         unheard = set(range(self.world_size)) - self.failed
         if 0 < len(unheard) <= len(self.failed):
-            return diagnoses.left_without_a_word(self.failure, unheard, self._pods_of(unheard))
-        return self.failure
+            failure = diagnoses.left_without_a_word(failure, unheard, self._pods_of(unheard))
+        if self.inquiry and (absent := inquiry.absent(self.failed, self.failed)):
+            return inquiry.scene(self.failed).whereabouts(failure, absent)
+        return failure

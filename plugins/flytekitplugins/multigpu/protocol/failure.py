@@ -13,9 +13,9 @@ MAX_SUMMARY_CHARACTERS = 1_000
 
 Role = Literal["bystander", "suspect", "cause"]
 ROLES: tuple[Role, ...] = ("bystander", "suspect", "cause")
-# "told": it speaks of another rank's failure. "unclear": it may answer one, as a plain `raise` beside a collective
-# can. "own": nothing suggests that. "kept": it was caught, and came out only later.
-Provenance = Literal["", "told", "unclear", "own", "kept"]
+# "told": it speaks of another rank's failure. "bare": an exit that says nothing. "unclear": a plain `raise`, which may
+# answer another rank. "own": nothing suggests that. "kept": it was caught, and came out only later.
+Provenance = Literal["", "told", "bare", "unclear", "own", "kept"]
 
 
 @dataclass(frozen=True)

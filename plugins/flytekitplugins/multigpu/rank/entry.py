@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from ..protocol.failure import Failure
 from ..protocol.messages import RankAwaits, RankFinished, RoundFailed
 from ..protocol.rank_messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
-from ..system import frames
+from ..system import crash_dump
 from ..system.child import Channel
-from . import errors, exits, helper_deaths, local_exception, sigterm, threads
+from . import errors, exits, helper_deaths, local_exception, provenance, sigterm, threads
 from .credentials import report_credentials
 from .task_run import Execution, RankHooks, TaskRun
 
@@ -28,7 +26,7 @@ def run(
     os.environ[IN_RANK_VARIABLE] = str(assignment.rank)
     task = make_task(assignment, channel)
     report_credentials(channel.send)
-    faulthandler.enable(os.open(Path(assignment.directory, frames.CRASH_DUMP), os.O_WRONLY | os.O_CREAT, 0o600))
+    crash_dump.enable(assignment.directory)
     sigterm.install()
     helper_deaths.install()
     hooks = install_features(assignment, channel)
@@ -65,4 +63,4 @@ def _failure(assignment: RankAssignment, task: TaskRun, execution: Execution) ->
     error = error or RuntimeError(document.detail.strip().rpartition("\n")[2] if document else "no result")
     if (cause := errors.cause_of(error)) is not error:
         document = task.as_plain_task(cause)
-    return errors.describe(assignment, error, document)
+    return provenance.weigh(errors.describe(assignment, error, document), error)

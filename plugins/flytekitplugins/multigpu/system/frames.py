@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
 import re
@@ -11,12 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-CRASH_DUMP = "crash.txt"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _MACHINERY = re.compile(r"[/\\](flytekit|flytekitplugins|torch|horovod|click)[/\\]")
 _OWN_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
 class Frame(NamedTuple):
@@ -52,12 +51,11 @@ def frames_in_dump(dump: str) -> list[Frame]:
     return [Frame(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(dump)]
 
 
-def location_in_dump(dump: str) -> str:
-    _, _, crashed_thread = dump.partition("Current thread")
-    return str(users_frame(frames_in_dump(crashed_thread.partition("\n\n")[0]) or frames_in_dump(dump)) or "")
+def unescape(dump: str) -> str:
+    """faulthandler writes only ASCII."""
+    return _ESCAPE.sub(lambda found: chr(int(found[1][1:], 16)), dump)
 
 
-def read_crash_dump(directory: Path) -> str:
-    with contextlib.suppress(OSError):
-        return (directory / CRASH_DUMP).read_text(errors="replace").partition("Extension modules:")[0].strip()
-    return ""
+def is_cut_short(dump: str) -> bool:
+    """Whether faulthandler has left out threads, and so the main one."""
+    return dump.rstrip().endswith("\n...")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import linecache
 import math
 import os
@@ -13,13 +14,18 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Literal
 
 import psutil
 
 from ...protocol.failure import shorten
 from ...system import frames
+from ...system.logs import KEPT_LINES
+from ..core import library_timeouts, side_failure_files, side_failures, stack_pipe
 from ..core.rank_messages import DOORBELL, DUMPS, STACK_SIGNAL
 from ..core.reports import StackGroup
+from ..core.side_failures import SideFailure
 from . import kernel
 from .tracker import RankTracker, is_stopped
 
@@ -27,10 +33,16 @@ _ANSWER_TIMEOUT = 4.0
 _DUMP_TIMEOUT = 1.0
 _MOST_CHILDREN = 64
 _MOST_STACKS = 300
+# With the ranks' states, they must fit in one message.
+_MAX_BYTES = 3 * 1024 * 1024
 _MOST_OTHER_THREADS = 6
 _INNERMOST_FRAMES = 3
 _MAX_STACK_CHARACTERS = 4000
 _THREAD_TITLE = re.compile(r"^(?:Current t|T)hread (?:0x\w+|(.*)) .*\(most recent|^(Coroutine) ", re.MULTILINE)
+_ALIKE = re.compile(r"first, (\d+) alike\):$", re.MULTILINE)
+_PEERS = re.compile(r"/(torch/distributed/(?!checkpoint/filesystem)|torch/nn/parallel/|horovod/)|/hangs/rank/\w+_hooks")
+_HELPERS = re.compile(r"/python3[.\d]*/((threading|queue|selectors)\.py|(multiprocessing|concurrent|asyncio)/)")
+_EXIT_STATUS_FIELD = 49
 
 
 async def take(
@@ -53,9 +65,43 @@ async def take(
         ),
     )
     ranks_with: dict[StackGroup, set[int]] = defaultdict(set)
-    for stack in filter(None, (*own, *of_children)):
+    for stack in filter(None, (*own, *_side_failures(live, children), _stall_shutdown(trackers), *of_children)):
         ranks_with[replace(stack, ranks=())].update(stack.ranks)
-    return [replace(stack, ranks=tuple(sorted(ranks))) for stack, ranks in ranks_with.items()][:_MOST_STACKS]
+    groups, room = [], _MAX_BYTES
+    for stack, ranks in list(ranks_with.items())[:_MOST_STACKS]:
+        group = replace(stack, ranks=tuple(sorted(ranks)))
+        if (room := room - len(json.dumps(group, default=vars))) > 0:
+            groups.append(group)
+    return groups
+
+
+def _side_failures(trackers: Sequence[RankTracker], children: Mapping[int, list[int]]) -> list[StackGroup]:
+    groups = []
+    for tracker in trackers:
+        rank = tracker.rank
+        found = [*side_failure_files.read(rank.directory), *_unreaped(children.get(rank.number, []))[:1]]
+        if found:
+            text = "\n".join(f"  {each.subject} {each.event}" for each in found)
+            groups.append(StackGroup((rank.number,), text, side_failures=tuple(found)))
+    return groups
+
+
+def _unreaped(pids: Sequence[int]) -> list[SideFailure]:
+    """Children that have crashed, and whose parent has not looked."""
+    found = []
+    for pid in pids[:_MOST_CHILDREN]:
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            if fields[0] == b"Z" and (status := os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS_FIELD]))):
+                found += [side_failures.killed("its child process", status)] * (-status in side_failures.CRASHES)
+    return found
+
+
+def _stall_shutdown(trackers: Sequence[RankTracker]) -> StackGroup | None:
+    worker = next((tracker.rank.worker for tracker in trackers if tracker.rank.number == 0), None)
+    if worker and library_timeouts.shows_stall_shutdown(worker.output.tail(KEPT_LINES)):
+        return StackGroup((0,), "  Horovod has shut down over a stall.", stall_shutdown=True)
+    return None
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:
@@ -79,7 +125,30 @@ async def _own_stack(tracker: RankTracker) -> StackGroup | None:
         # Aimed at the reporter's thread, the signal cuts short no system call of the user's.
         target = tracker.reporter_thread if sys.platform == "linux" else 0
         dump = await _dump(tracker, pid, target if os.path.exists(f"/proc/{pid}/task/{target}") else pid)
+        if frames.is_cut_short(dump) and (main := await _stack_of_main(tracker.rank.directory)):
+            dump = f"{dump.rstrip().removesuffix('...')}\n{main}"
     return describe(tracker.rank.number, dump) if dump else None
+
+
+async def _stack_of_main(directory: Path) -> str:
+    """See `hangs.rank.stack_of_main`."""
+    with contextlib.suppress(OSError):
+        if (last := directory / stack_pipe.LAST_READ).exists():
+            return last.read_text()
+        with open(os.open(directory / stack_pipe.PIPE, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+            parts = [b""]
+
+            def is_complete() -> bool:
+                parts.append((pipe.read(1 << 20) or b"").replace(stack_pipe.FILLER, b""))
+                return any(parts) and (not any(parts[-2:]) or b"".join(parts).count(b"Stack (") > 1)
+
+            await _until(is_complete, _DUMP_TIMEOUT)
+        # If the GIL came free meanwhile, the rank has written more than one.
+        _, stack, *later = (b"".join(parts).decode(errors="replace") or "Stack (").split("Stack (")
+        if stack and not later:
+            last.write_text(f"Stack ({stack}")
+        return stack and f"Stack ({stack}"
+    return ""
 
 
 async def _child_stack(tracker: RankTracker, pid: int) -> StackGroup | None:
@@ -121,26 +190,42 @@ async def _dump(tracker: RankTracker, pid: int, target: int) -> str:
 def describe(rank: int, dump: str, child: str = "") -> StackGroup:
     """From faulthandler's text, in which the main thread comes last."""
     threads = []
-    for block in reversed(dump.strip().split("\n\n")):
-        title = _THREAD_TITLE.search(block)
+    for block in reversed(frames.unescape(dump).strip().split("\n\n")):
+        title, alike = _THREAD_TITLE.search(block), _ALIKE.search(block)
         stack = frames.frames_in_dump(block)
         # Beyond this a fork shows only where its parent was.
         start = next((at for at, frame in enumerate(stack) if frame.function == "_bootstrap"), len(stack))
-        threads.append((title and (title[1] or title[2]), stack[:start]))
-    (_, main), *others = threads
+        name = re.sub(r"[-_ ]?\d+", "", (title and (title[1] or title[2])) or "")
+        threads.append((name, tuple(stack[:start]), int(alike[1]) if alike else 1))
+    (_, main, _), *others = threads
     lines = _render(main)
     # Other threads matter if they run the user's code: one of them may hold the lock.
-    telling = Counter(
-        (re.sub(r"[-_ ]?\d+", "", name or ""), tuple(stack)) for name, stack in others if frames.users_frame(stack)
-    )
-    by_interest = sorted(telling, key=lambda thread: -max(frames.ownership(frame.file) for frame in thread[1]))
+    telling: Counter[tuple[str, tuple[frames.Frame, ...]]] = Counter()
+    for name, own, copies in others:
+        if frames.users_frame(own):
+            telling[name, own] += copies
+
+    def interest(thread: tuple[str, tuple[frames.Frame, ...]]) -> tuple[int, bool, bool]:
+        own = thread[1]
+        return -max(frames.ownership(frame.file) for frame in own), _awaits(own) == "helpers", telling[thread] > 1
+
+    by_interest = sorted(telling, key=interest)
     for name, own in by_interest[:_MOST_OTHER_THREADS]:
         label = "a coroutine" if name == "Coroutine" else f"the thread {name!r}" if name else "another thread"
-        copies = f", {telling[name, own]} times" if telling[name, own] > 1 else ""
-        lines += [f"  In {label}{copies}:", *(f"  {line}" for line in _render(own))]
-    anywhere = [frame for _, stack in threads for frame in stack]
-    location = frames.users_frame(main if child else anywhere)
-    return StackGroup((rank,), shorten("\n".join(lines), _MAX_STACK_CHARACTERS), str(location or ""), child)
+        times = f", {telling[name, own]} times" if telling[name, own] > 1 else ""
+        lines += [f"  In {label}{times}:", *(f"  {line}" for line in _render(own))]
+    location = frames.users_frame(main)
+    if frames.is_cut_short(dump):
+        lines.insert(0, "  It has too many threads for the main one to be shown.")
+    elif not (location or child) and by_interest:  # It has returned from the task, and waits for a thread.
+        location = frames.users_frame(by_interest[0][1])
+    text = shorten("\n".join(lines), _MAX_STACK_CHARACTERS)
+    return StackGroup((rank,), text, shorten(str(location or ""), _MAX_STACK_CHARACTERS), child, _awaits(main))
+
+
+def _awaits(innermost_first: Sequence[frames.Frame]) -> Literal["", "peers", "helpers"]:
+    file = innermost_first[0].file if innermost_first else ""
+    return "peers" if _PEERS.search(file) else "helpers" if _HELPERS.search(file) else ""
 
 
 def _render(innermost_first: Sequence[frames.Frame]) -> list[str]:

@@ -1,37 +1,37 @@
-"""A thread, a queue's feeder or a worker that failed while its rank lived on.
-
-Each is a file in the rank's directory, which any process of the rank can write and the agent can read without the GIL.
-"""
+"""A thread, a queue's feeder or a worker that failed while its rank lived on."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
 import signal
-import threading
-import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ...protocol import wire
 from ...protocol.failure import MAX_SUMMARY_CHARACTERS, shorten
+from ...settings.values import format_duration
 from ...system.wording import how_it_ended
 
-_FOLDER = "side-failures"
-_MOST_FILES = 64
+CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGFPE)
 _MAX_TRACE_CHARACTERS = 4000
+_SAME_MOMENT = 3.0
+# How long a rank may go on with what had been prefetched.
+_LONGEST_BACKLOG = 600.0
 
 
 @dataclass(frozen=True)
 class SideFailure(wire.Message):
     subject: str
-    """Such as "the thread 'loader'"."""
+    """Such as "its thread 'loader'"."""
     event: str
     """Such as "raised KeyError: 7"."""
     location: str = ""
     trace: str = ""
     remedy: str = ""
+    hands_over: bool = True
+    """False for a thread that had no queue, event or the like, on which the rank could wait for it."""
+    counts: str = ""
+    """In its file, the rank's counts of collectives at the time."""
+    went_on: bool = False
+    """Whether the rank has made collectives since."""
     age: float | None = None
     """Seconds since it happened, if that is known."""
 
@@ -45,8 +45,16 @@ class SideFailure(wire.Message):
             trace=shorten(self.trace, _MAX_TRACE_CHARACTERS),
         )
 
+    def explains(self, *, still: float, quiet: float, awaits_helpers: bool) -> bool:
+        """Whether it is why a rank has made no collective for `still` seconds, and done no work for `quiet`."""
+        if self.age is None:
+            return awaits_helpers
+        if self.hands_over:
+            return self.age <= still + (_LONGEST_BACKLOG if awaits_helpers else _SAME_MOMENT)
+        return not self.went_on and self.age <= quiet + _SAME_MOMENT
+
     def as_note(self) -> str:
-        when = "Earlier" if self.age is None else f"{self.age:.0f} s earlier"
+        when = f"{format_duration(round(self.age))} earlier" if self.age and self.age >= 1 else "Before that"
         return f"{when}, {self.subject} {self.event}" + (f", at {self.location}" if self.location else "")
 
 
@@ -56,23 +64,3 @@ def killed(subject: str, status: int) -> SideFailure:
     return SideFailure(
         subject, how_it_ended(status), remedy=remedy if status == -signal.SIGKILL else "see the rank's log for why."
     )
-
-
-def write(directory: str, failure: SideFailure) -> Path:
-    """A failure that keeps coming replaces its own file, and there are never many."""
-    place = ascii(failure.location or failure.event).encode()
-    file = Path(directory, _FOLDER, str(int(hashlib.sha256(place).hexdigest(), 16) % _MOST_FILES))
-    file.parent.mkdir(exist_ok=True)
-    partial = file.with_name(f"partial-{os.getpid()}-{threading.get_ident()}")
-    partial.write_bytes(wire.encode(failure.shortened()))
-    return partial.replace(file)
-
-
-def read(directory: Path, most: int = 3) -> list[SideFailure]:
-    """The newest, in the order in which they happened."""
-    found = []
-    for file in directory.glob(f"{_FOLDER}/[0-9]*"):
-        with contextlib.suppress(OSError, wire.BadMessage):
-            age = max(0.0, time.time() - file.stat().st_mtime)
-            found.append(replace(wire.decode_as(SideFailure, file.read_bytes()), age=age))
-    return [each.shortened() for each in sorted(found, key=lambda each: -(each.age or 0))[-most:]]

@@ -14,6 +14,7 @@ from ...settings.platform import Settings
 from ...settings.values import format_duration
 from .analysis import HangFinding
 from .reports import WORLD, RankState, StackGroup, Wait, unpack_ranks
+from .side_failures import SideFailure
 
 _MOST_IN_ERROR = 8
 _MOST_IN_OVERVIEW = 200
@@ -55,14 +56,20 @@ class Scene:
         states: Sequence[RankState],
         stacks: Iterable[StackGroup],
         unheard: Collection[int],
+        failed: Collection[int] = (),
     ) -> None:
-        """`unheard` holds the indexes of pods that did not answer."""
+        """`unheard` holds the indexes of pods that did not answer, and `failed` the ranks that have failed."""
+        self._failed = failed
         self._pod_of = {rank: assignment.name for assignment in assignments for rank in assignment.ranks}
         self._states = states
         self._unheard = {rank for assignment in assignments if assignment.index in unheard for rank in assignment.ranks}
         merged: dict[StackGroup, set[int]] = defaultdict(set)
+        self._side_failures: dict[int, tuple[SideFailure, ...]] = {}
         for stack in stacks:
-            merged[StackGroup((), stack.text, stack.location, stack.child)].update(stack.ranks)
+            if stack.side_failures:
+                self._side_failures.update(dict.fromkeys(stack.ranks, stack.side_failures))
+            elif not stack.stall_shutdown:
+                merged[replace(stack, ranks=())].update(stack.ranks)
         self._stacks = [replace(stack, ranks=tuple(sorted(ranks))) for stack, ranks in merged.items()]
 
     def failure(self, finding: HangFinding) -> Failure:
@@ -75,7 +82,39 @@ class Scene:
             origin="system" if starting else "user",
             restartable=finding.timeout_name not in ("startup", "collective"),
         )
-        return self._located(failure, finding.culprits)
+        return self._with_side_failures(self._located(failure, finding.culprits), finding.culprits)
+
+    def library_timeout(self, said: Failure, absent: Collection[int], waits: Sequence[tuple[str, set[int]]]) -> Failure:
+        """`said` is what a rank got from the library. `waits` holds each line at which ranks gave up, and those."""
+        waiters = {rank for _, ranks in waits for rank in ranks}
+        gave_up = f"{name_ranks(waiters)} gave up waiting, at a timeout of the library's own"
+        longer = "raise or remove that timeout: the `timeout=` in the code, or Horovod's stall shutdown."
+        notes = [f"The wait of {name_ranks(ranks)} was at {line}" for line, ranks in waits[:3] if line]
+        notes.append(f"It showed as: {said.summary}")
+        if not absent:
+            summary = f"No rank was missing when {gave_up}."
+            remedy = f"see that all call the same collectives, and check the network. If it only needs longer, {longer}"
+            detail = f"{self._detail((), _MOST_IN_ERROR)}\n\n{said.detail}"
+            return Failure(
+                "RankHung", summary, remedy, said.location, detail, restartable=True, rank=said.rank, pod=said.pod
+            ).noting(*notes)
+        states = [self._states[rank] for rank in absent if rank not in self._unheard]
+        is_busy = bool(states) and all(_is_active(state) and state.work for state in states)
+        missed = "had not joined the group" if states and not any(s.joined for s in states) else "had not arrived"
+        failure = Failure(
+            "RankHung",
+            f"{self._who(absent)} {missed}{' and was still busy' * is_busy} when {gave_up}.",
+            f"see what it does, in its stack below. If it only needs longer, {longer}",
+            restartable=not is_busy,
+        )
+        return self._with_side_failures(self._located(failure, sorted(absent)).noting(*notes), absent)
+
+    def whereabouts(self, failure: Failure, ranks: Collection[int]) -> Failure:
+        """Adds where `ranks` are to the failure of another."""
+        located = self._located(failure, sorted(ranks))
+        notes = [f"{self._who([located.rank or 0])} is at {located.location}"] if located.location else []
+        notes += [each.as_note() for each in self._side_failures.get(located.rank or 0, ())]
+        return replace(failure.noting(*notes), detail=f"{located.detail}\n\n{failure.detail}")
 
     def task_timeout(self, timeout: float, finding: HangFinding | None) -> Failure:
         stalled = finding and finding.cause != "idle"
@@ -101,6 +140,35 @@ class Scene:
             pod=self._pod_of[rank],
             notes=tuple(children)[:2],
             detail=self._detail(blamed, _MOST_IN_ERROR),
+        )
+
+    def _with_side_failures(self, hang: Failure, culprits: Collection[int]) -> Failure:
+        """One that explains the hang leads it. Others are mentioned."""
+        awaiting = {r for stack in self._stacks if stack.awaits == "helpers" and not stack.child for r in stack.ranks}
+        for rank in sorted(self._side_failures.keys() & culprits, key=lambda rank: (rank != hang.rank, rank)):
+            state, found = self._states[rank], self._side_failures[rank]
+            still = state.still if state.collectives else state.quiet
+            # Of those at the hang's start the first has caused the rest. Of older ones the last is the likeliest.
+            for awaits_helpers, order in ((False, found), (rank in awaiting, found[::-1])):
+                for side in order:
+                    if side.explains(still=still, quiet=state.quiet, awaits_helpers=awaits_helpers):
+                        return self._led_by(side, rank, hang)
+        return hang.noting(*(side.as_note() for side in self._side_failures.get(hang.rank or 0, ())))
+
+    def _led_by(self, side: SideFailure, rank: int, hang: Failure) -> Failure:
+        waiting_at = self._located(hang, [rank]).location
+        remedy = "fix that error. To fail at once next time, pass such errors on to the main thread."
+        notes = [f"Then {hang.summary}", *([f"  at {waiting_at}"] if side.location and waiting_at else [])]
+        notes += [other.as_note() for other in self._side_failures[rank] if other is not side]
+        return replace(
+            hang,
+            summary=f"{self._who([rank])} hung after {side.subject} {side.event}",
+            remedy=side.remedy or remedy,
+            location=side.location or waiting_at,
+            detail=f"{side.trace}\n{hang.detail}".lstrip(),
+            rank=rank,
+            pod=self._pod_of[rank],
+            notes=tuple(notes),
         )
 
     def _who(self, ranks: Collection[int]) -> str:
@@ -195,23 +263,31 @@ class Scene:
             lines += ["", f"Stack of {owner}{self._who(stack.ranks)}:", stack.text]
         if len(self._stacks) > most:
             lines += ["", f"{len(self._stacks) - most} more stacks are left out."]
+        for rank in [rank for rank in self._side_failures if rank not in culprits][:most]:
+            lines += ["", f"In {self._who([rank])}:", *(f"  {side.as_note()}" for side in self._side_failures[rank])]
         return "\n".join(lines)
 
     def _activity(self, state: RankState) -> str:
         if state.rank in self._unheard:
             return "its pod did not answer in time"
+        if state.rank in self._failed:
+            return "has lost contact with its peers, or given up waiting for them"
         parts = [f"waits in {_describe(wait)}" for wait in state.waits[:3]]
         if state.condition in _CONDITIONS:
             parts.append(_CONDITIONS[state.condition])
         if not state.waits and state.condition not in ("finished", "stopped"):
             busy = f"busy ({state.work})" if state.work and state.quiet < state.still else "making progress"
-            parts.append(busy if state.quiet < max(1.0, state.still / 3) else "does no work")
+            parts.append(busy if _is_active(state) else "does no work")
         if not state.joined and not state.waits and len(self._states) > 1:
             parts.append("has not joined the group")
         if state.section:
             timeout = f", limit {format_duration(state.section.timeout)}" if state.section.timeout < math.inf else ""
             parts.append(f"in slow_section({state.section.name!r}{timeout})")
         return "; ".join(parts)
+
+
+def _is_active(state: RankState) -> bool:
+    return state.quiet < max(1.0, state.still / 3)
 
 
 def _describe(wait: Wait) -> str:

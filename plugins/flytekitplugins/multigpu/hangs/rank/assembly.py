@@ -11,7 +11,7 @@ import wrapt
 from ...protocol.rank_messages import RankAssignment
 from ...sections import DIRECTORY_VARIABLE, SECTIONS
 from ...system.child import Channel
-from . import answers, horovod_hooks, stacks, torch_hooks
+from . import answers, horovod_hooks, stack_of_main, stacks, torch_hooks
 from .progress import Progress
 from .reporter import Reporter
 
@@ -22,6 +22,7 @@ def install(assignment: RankAssignment, channel: Channel) -> Callable[[], None]:
     (directory / SECTIONS).mkdir(exist_ok=True)
     os.environ[DIRECTORY_VARIABLE] = str(directory / SECTIONS)
     stacks.install(assignment.directory)
+    stack_of_main.install(assignment.directory)
     answers.install(assignment.directory)
     progress = Progress(assignment, channel)
     # A single process is in no group of ours, whatever groups its code makes.
