@@ -13,8 +13,8 @@ from ..protocol import messages as m
 from ..protocol.failure import Failed, Failure, setup_error
 from ..protocol.steps import Step
 from ..protocol.wire import Message
-from ..system import disk, memory
-from ..system.logs import log
+from ..system import disk, memory, round_folders
+from ..system.logs import log, remove_old_files
 from .context import Pod
 from .launcher import RankLauncher
 from .preparation import prepare
@@ -110,8 +110,8 @@ class RoundRunner:
         self._pod.send(m.Opened(request.round, await self._launcher.open(self._pod, request)))
 
     async def _start(self, start: m.Start) -> None:
+        await asyncio.to_thread(self._tidy, start)
         self._pod.step, self._pod.has_run = Step.RUNNING, True
-        disk.make_room(self._pod.directory)
         self._full_disk = ""
         self._pod.send(m.DiskFull(""))
         self._group = group = RankGroup(self._pod, start, self._from_rank)
@@ -119,6 +119,13 @@ class RoundRunner:
         for service in self._services:
             service.round_started(start, group.ranks)
         await group.launch(lambda rank: {**self._launcher.rank_environment(self._pod, start, rank), **shared})
+
+    def _tidy(self, start: m.Start) -> None:
+        """Not when a round ends: the last one's folders may hold what a local run's caller has been told of."""
+        round_folders.remove_all(self._pod.directory)
+        if not self._pod.settings.log_dir:
+            remove_old_files(self._pod.log_directory, start.assignment.ranks)
+        disk.make_room(self._pod.directory)
 
     def _from_rank(self, rank: Rank, message: Message) -> None:
         if isinstance(message, m.RoundFailed):

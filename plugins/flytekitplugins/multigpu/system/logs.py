@@ -15,7 +15,7 @@ import re
 import select
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from .. import supervisor
@@ -106,6 +106,15 @@ def _log_only_to(handler: logging.Handler) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def remove_old_files(directory: Path, ranks: Collection[int]) -> None:
+    """A pod's ranks change as the world shrinks and grows. Keeps the logs of these, and of as many of its last."""
+    with contextlib.suppress(OSError):
+        others = {*directory.glob("rank-*.log")} - {directory / f"rank-{rank}.log" for rank in ranks}
+        for file in sorted(others, key=lambda file: -file.stat().st_mtime)[len(ranks) :]:
+            file.unlink()
+            Path(f"{file}.1").unlink(missing_ok=True)
 
 
 class LineSplitter:

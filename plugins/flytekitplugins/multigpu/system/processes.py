@@ -7,11 +7,16 @@ import collections
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Mapping, Sequence
 
 import psutil
 
 from . import child
+
+# It alone knows the files of torch's `file_system` sharing strategy, and removes them 2 s after its last client ends.
+_CLEANER = "torch_shm_manager"
+_CLEANER_TIMEOUT = 5.0
 
 
 class Process:
@@ -88,14 +93,19 @@ class ProcessTree:
 
     async def sweep(self, *, everything: bool = False) -> None:
         """Kills what the agent started, and all descendants, until none is left. Spares lasting processes."""
-        delay = 0.002
+        delay, patience = 0.002, time.monotonic() + (0.0 if everything else _CLEANER_TIMEOUT)
         while victims := self._victims(everything):
             for victim in victims:
                 with contextlib.suppress(psutil.Error):
-                    victim.kill()
+                    if victim.name() != _CLEANER or time.monotonic() >= patience:
+                        victim.kill()
             await asyncio.sleep(delay)
             self._reap()
             delay = min(2 * delay, 0.25)
+
+    def of_the_round(self) -> list[psutil.Process]:
+        """All that a sweep would end."""
+        return self._victims(everything=False)
 
     def _track(self, pid: int, lasting: bool) -> Process:
         self._running[pid] = Process(pid, lasting=lasting)

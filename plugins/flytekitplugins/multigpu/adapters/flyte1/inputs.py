@@ -108,6 +108,8 @@ class SharedInputs:
                 return None
             target = target / str(uri).rpartition("/")[2] if data.is_file() and target.is_dir() else target
             takers = {*complete.glob(f"taken-{self._round}-*"), taker := complete / f"taken-{self._round}-{self._rank}"}
+            for earlier in {*complete.glob("taken-*")} - takers:
+                earlier.unlink()
             size = input_copies.size_of(data)
             to_come = self._ranks - len(takers)
             if (complete / "linked").exists() or not input_copies.has_room(complete, size * to_come):

@@ -20,7 +20,8 @@ from ...early_variables.rank import watch
 from ...hangs.core.rank_messages import DOORBELL, STACK_SIGNAL
 from ...protocol.rank_messages import EXCEPTIONS_VARIABLE, RankAssignment
 from ...rank import debugger, local_exception
-from ...system import caller, child
+from ...system import caller, child, round_folders
+from . import folders
 
 
 def install(assignment: RankAssignment, channel: child.Channel) -> None:
@@ -35,6 +36,8 @@ def install(assignment: RankAssignment, channel: child.Channel) -> None:
     # One process imports no library early, and a copy of the caller cannot be made again.
     if assignment.launcher != "single" and caller.COPY_VARIABLE not in os.environ:
         watch.expect_scripts(start_again)
+    for folder in folders.of_import():
+        round_folders.register(Path(assignment.pod_directory), folder)
     dispatch = entrypoint._dispatch_execute
 
     def dispatch_in_surroundings(ctx: FlyteContext, load_task: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +51,8 @@ def install(assignment: RankAssignment, channel: child.Channel) -> None:
                 _share_working_directory(ctx, assignment)
             return task
 
+        for folder in folders.of_execution(ctx):
+            round_folders.register(Path(assignment.pod_directory), folder)
         return dispatch(ctx, load, *args, **kwargs)
 
     entrypoint._dispatch_execute = dispatch_in_surroundings

@@ -9,14 +9,14 @@ import os
 import stat
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..core import content
+from ..core import content, kernel
 from ..core.notes import Act, Note
 from ..core.places import Kind, Places, with_parents
-from . import kernel
 
 # These keep a start and a restart quick beside a large tree. A search takes about 5 microseconds for an entry.
 _MOST_AT_FIRST = 3000
@@ -95,6 +95,22 @@ class History:
                 self._read_back[path] = at
             elif act == Act.SCRATCH:
                 self.places.kinds[os.path.realpath(path)] = Kind.SCRATCH
+
+    @property
+    def created(self) -> Collection[str]:
+        """What ranks have made through Python's `open` and `os`."""
+        return self._created.keys()
+
+    def forget_what_is_gone(self) -> None:
+        """Called between rounds. Each may use names of its own, and a job may have thousands."""
+        times: tuple[dict[str, Any], ...] = (self._created, self._read_back, self._first_sizes, self._first_added)
+        gone = {path for path in set().union(*times, self.random_names) if not status_of(path)}
+        gone = {path for path in gone if path not in self._first and not self._was_there(path)}
+        for record in times:
+            for path in gone & record.keys():
+                del record[path]
+        self.random_names -= gone
+        self._overwritten -= gone
 
     def find_leftovers(self, *, whole: bool = False) -> dict[str, Leftover]:
         """What is there now. Unless `whole` is set, it is only a sample of a large tree."""

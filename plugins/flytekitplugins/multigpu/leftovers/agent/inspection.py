@@ -11,12 +11,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from ..core import content
+from ..core import content, kernel
 from ..core.messages import Findings, Mix, Refusal, Use
 from ..core.notes import Act, Note
 from ..core.places import Kind
 from ..core.rules import decisive
-from . import kernel
 from .history import History, Leftover, status_of
 
 _MOST_REPORTED = 20

@@ -1,4 +1,4 @@
-"""Moves leftovers out of the next round's way. Nothing is deleted."""
+"""Moves leftovers out of the next round's way."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ class Mover:
         self._history = history
         self.moved: set[str] = set()
         self.folder = ""
+        self.folders: list[str] = []
+        """With those on other file systems."""
 
     def carry_out(self, order: SetAside, inspection: Inspection, seen: Seen) -> None:
         """Raises OSError."""
@@ -121,13 +123,16 @@ class Mover:
                 raise
             if leftover.status.st_size > _MOST_COPIED_BYTES or not (os.path.isfile(path) or os.path.islink(path)):
                 root = self._history.places.place_of(path)[0]
-                target = os.path.join(root, f".{os.path.basename(self.folder)}", os.path.relpath(path, root))
+                self.folders.append(os.path.join(root, f".{os.path.basename(self.folder)}"))
+                target = os.path.join(self.folders[-1], os.path.relpath(path, root))
                 os.makedirs(os.path.dirname(target), exist_ok=True)
             shutil.move(path, target)
         self.moved.add(path)
 
     def _target(self, path: str) -> str:
-        self.folder = self.folder or tempfile.mkdtemp(prefix=_PREFIX)
+        if not self.folder:
+            self.folder = tempfile.mkdtemp(prefix=_PREFIX)
+            self.folders.append(self.folder)
         target = self.folder + path
         os.makedirs(os.path.dirname(target), exist_ok=True)
         return target

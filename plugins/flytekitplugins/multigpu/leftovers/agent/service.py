@@ -16,13 +16,14 @@ from ...agent.context import Pod
 from ...agent.ranks import Rank
 from ...agent.service import Service
 from ...protocol.failure import Failure, name_some
-from ...protocol.messages import Ready, RoundFailed, Start
+from ...protocol.messages import Ready, RoundFailed, Start, Stop, StopReason
 from ...protocol.wire import Message
 from ...system.logs import log
-from ..core import notes, places
+from ..core import ledger, notes, places
 from ..core.messages import Findings, InspectLeftovers, RoundResumes, SetAside
 from ..core.rules import CODE
 from ..tracker import Tracker
+from .clearing import Clearing
 from .history import History
 from .moving import Mover
 
@@ -37,30 +38,40 @@ class _Round:
     number: int
     sent: Findings | None = None
     answers: int = 0
+    has_finished: bool = False
     watching: asyncio.Task[None] | None = None
     stop_watching: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Leftovers(Service):
-    """Until there is a restart, it does no more than list the pod's folders once."""
+    """Until there is a restart, it does no more than list the pod's folders once, and note new shared memory."""
 
     def __init__(self, pod: Pod) -> None:
         super().__init__(pod)
         self._tracker: Tracker | None = None
+        self._clearing: Clearing | None = None
         self._round = _Round(-1)
         self._disk = asyncio.Lock()
         self._failure: Failure | None = None
 
     async def pod_prepared(self, ready: Ready) -> None:
         if self.pod.settings.max_restarts > 0 and self.pod.identity.hosts_ranks:
+            self._clearing = Clearing(self.pod)
+            await self._clearing.clear()
             self._tracker = Tracker(await asyncio.to_thread(self._begin_history), self.pod.identity.name)
 
     def rank_environment(self, start: Start) -> dict[str, str]:
-        return {notes.ROUND_VARIABLE: "later" if start.round else "first"} if self._tracker else {}
+        if self._tracker is None or self._clearing is None:
+            return {}
+        return {
+            notes.ROUND_VARIABLE: "later" if start.round else "first",
+            ledger.DIRECTORY_VARIABLE: self._clearing.ledger.directory,
+        }
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
-        if self._tracker is None:
+        if self._tracker is None or self._clearing is None:
             return
+        self._clearing.round_started(ranks)
         self._round = round = _Round(start.round)
         if start.round:
             # From here on the lead accepts no result without asking this pod.
@@ -78,13 +89,21 @@ class Leftovers(Service):
             round.stop_watching.set()
         elif isinstance(message, SetAside):
             self.pod.background(self._move(lambda: tracker.set_aside(message)))
+        elif isinstance(message, Stop) and self._clearing:
+            round.has_finished = message.stop_reason is StopReason.FINISHED
+            self._clearing.look_at_system_v()  # While the ranks' children still live.
+
+    def beat(self) -> None:
+        if self._clearing:
+            self._clearing.beat()
 
     async def round_ended(self, deadline: float) -> None:
         round = self._round
-        if self._tracker and round.watching:
+        if self._tracker and self._clearing and round.watching:
             round.stop_watching.set()
             await round.watching
             self._send(round, await self._on_disk(self._tracker.end_round))
+            await self._clearing.clear(self._tracker.created, locks=not round.has_finished)
 
     def _begin_history(self) -> History:
         pod, invocation = self.pod, self.pod.invocation

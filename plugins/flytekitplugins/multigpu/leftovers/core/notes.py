@@ -46,6 +46,11 @@ class Index(NamedTuple):
     kinds: dict[str, Kind]
 
 
+def meeting_suffix(round: int) -> str:
+    """For a FileStore in a folder that others may share."""
+    return f".round-{round}"
+
+
 def write_index(directory: Path, index: Index) -> None:
     draft = directory / f"{_INDEX}.draft"
     directory.mkdir(parents=True, exist_ok=True)

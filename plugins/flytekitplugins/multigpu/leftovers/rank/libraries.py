@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import wrapt
 
-from ..core.notes import Act
+from ..core.notes import Act, meeting_suffix
 from ..core.places import Kind, Places
 
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
@@ -28,7 +28,7 @@ class _Observed:
     """Like the built-in function that it replaces, it is pickled by name, and does not become a method in a class."""
 
     def __init__(self, original: Callable[..., Any], observer: Callable[..., None]) -> None:
-        functools.update_wrapper(self, original)
+        functools.update_wrapper(self, original, updated=())
         self._original, self._observer = original, observer
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -42,10 +42,28 @@ class _Observed:
         return self._original.__name__
 
 
+class _Followed(_Observed):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._original(*args, **kwargs)
+        try:  # noqa: SIM105
+            self._observer(result, *args, **kwargs)
+        except Exception:
+            pass
+        return result
+
+
 def observe(module: ModuleType, name: str, observer: Callable[..., None]) -> None:
     """Calls `observer` before each call of a built-in function, with the same arguments."""
-    original = getattr(module, name)
-    observed = _Observed(original, observer)
+    _replace(module, _Observed(getattr(module, name), observer))
+
+
+def follow(module: ModuleType, name: str, observer: Callable[..., None]) -> None:
+    """Calls `observer` after each call that succeeds, with the result and then the arguments."""
+    _replace(module, _Followed(getattr(module, name), observer))
+
+
+def _replace(module: ModuleType, observed: _Observed) -> None:
+    original = observed._original
     observed.__module__ = module.__name__
     for holder in (module, *map(sys.modules.get, _HOLDERS), getattr(pathlib, "_NormalAccessor", None)):
         for key in [key for key, value in getattr(holder, "__dict__", {}).items() if value is original]:
@@ -53,6 +71,14 @@ def observe(module: ModuleType, name: str, observer: Callable[..., None]) -> Non
     for functions in _CAPABILITIES:
         if original in functions:
             functions.add(observed)
+
+
+def caller() -> Any:
+    """The frame that made the call which is being noted."""
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
 
 
 def hook_file_store(note: Callable[[Act, str], None], round: int, kinds: Mapping[str, Kind]) -> None:
@@ -68,7 +94,7 @@ def hook_file_store(note: Callable[[Act, str], None], round: int, kinds: Mapping
             if isinstance(file_name, str):
                 whole = os.path.realpath(file_name)
                 if round and not is_own(whole):
-                    file_name, whole = f"{file_name}.round-{round}", f"{whole}.round-{round}"
+                    file_name, whole = file_name + meeting_suffix(round), whole + meeting_suffix(round)
                 note(Act.MEETS, whole)
             original(self, file_name, *args, **kwargs)
 

@@ -17,9 +17,9 @@ import wrapt
 from ...checkpoints.core.messages import SCRATCH_VARIABLE
 from ...protocol.rank_messages import RankAssignment
 from ...rank.raised import chain
-from ..core import notes
+from ..core import ledger, notes
 from ..core.notes import Act
-from . import libraries
+from . import libraries, locks, shared_memory
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _FLAGS = {"w": os.O_CREAT | os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT, "+": os.O_RDWR}
@@ -54,6 +54,9 @@ def install(assignment: RankAssignment) -> Callable[[BaseException | None, bool]
             libraries.observe(os, name, watch.tested)
         libraries.hook_sqlite(watch.touch)
     watch.install()
+    if directory := os.environ.pop(ledger.DIRECTORY_VARIABLE, None):
+        locks.install(ledger.Ledger(directory))
+        shared_memory.install(ledger.Ledger(directory))
     return watch.failed
 
 
@@ -130,7 +133,7 @@ class Watch:
         if isinstance(path, int):
             return
         name = os.fsdecode(path).rstrip("/").rpartition("/")[2]
-        if name in self._names and _is_asked_by_the_task(_caller(), _NOT_TESTING) and _exists(path):
+        if name in self._names and _is_asked_by_the_task(libraries.caller(), _NOT_TESTING) and _exists(path):
             self.touch(Act.TESTS, path)
 
     def failed(self, error: BaseException | None, restartable: bool) -> None:
@@ -180,7 +183,7 @@ class Watch:
             if self._leftover(path):
                 if flags & os.O_EXCL:
                     return self.touch(Act.TESTS, path)
-                if _module_of(_caller()) in _ARCHIVE_MODULES:
+                if _module_of(libraries.caller()) in _ARCHIVE_MODULES:
                     self.touch(Act.ADDS, path)
             self._writes(path, Act.REPLACES if flags & os.O_TRUNC else Act.EXTENDS)
 
@@ -205,7 +208,7 @@ class Watch:
         try:
             self.note(act, whole, _lstat(whole).st_size)
         except FileNotFoundError:
-            if _module_of(_caller()) == "tempfile":
+            if _module_of(libraries.caller()) == "tempfile":
                 self.note(Act.NAMES_AT_RANDOM, whole)
             self.note(Act.CREATES, whole)
             self._unread[os.path.basename(whole)] = whole
@@ -224,7 +227,7 @@ class Watch:
 
     def _lists(self, path: Any) -> None:
         folder = self._leftover("." if path is None else path)
-        if folder and _is_asked_by_the_task(_caller(), _NOT_LISTING):
+        if folder and _is_asked_by_the_task(libraries.caller(), _NOT_LISTING):
             self.touch(Act.LISTS, folder)
 
     def _starts(self, command: Any, cwd: Any = None) -> None:
@@ -260,14 +263,6 @@ def _resolve(path: str) -> str:
 @functools.lru_cache(maxsize=1024)
 def _real_folder(folder: str) -> str:
     return os.path.realpath(folder)
-
-
-def _caller() -> Any:
-    """The frame that made the call which is being noted."""
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame
 
 
 def _module_of(frame: Any) -> str:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
+import fcntl
 import glob
 import os
+import signal
 import struct
 import threading
 import time
@@ -14,6 +17,7 @@ from collections.abc import Iterable
 _libc = ctypes.CDLL(None)
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = -100, 0x100, 0x800, 80
 _IN_ACCESS, _IN_MODIFY, _IN_CLOSE_NOWRITE, _IN_DONT_FOLLOW, _IN_ONESHOT = 0x1, 0x2, 0x10, 0x2000000, 0x80000000
+_IN_CREATE = 0x100
 _EVENT = struct.Struct("iIII")
 # A node's pods share one allowance of watches.
 _MOST_WATCHES = 1000
@@ -39,6 +43,39 @@ def open_files() -> set[str]:
     return paths
 
 
+def is_open(path: str) -> bool:
+    """Whether any process of the machine has it open or mapped. The kernel grants a lease only if none has."""
+    if not hasattr(fcntl, "F_SETLEASE"):
+        return False
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would kill this process, if one opens it just now.
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    finally:
+        os.close(fd)
+    return False
+
+
+class NextCreation:
+    """Makes `fd` readable when something is made in a folder, once for each call of `expect`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = os.fsencode(folder)
+        self.fd = _inotify()
+
+    def expect(self) -> None:
+        if self.fd >= 0:
+            with contextlib.suppress(BlockingIOError):
+                os.read(self.fd, 4096)
+            _libc.inotify_add_watch(self.fd, self._folder, ctypes.c_uint32(_IN_CREATE | _IN_ONESHOT))
+
+
+def _inotify() -> int:
+    return int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) if hasattr(_libc, "inotify_init1") else -1
+
+
 class FirstReads:
     """Which of some files were read before they were written to. Each costs its reader one event at most."""
 
@@ -46,7 +83,7 @@ class FirstReads:
         self._paths: dict[int, str] = {}
         self._read: dict[str, float] = {}
         self._lock = threading.Lock()
-        self.fd = int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) if hasattr(_libc, "inotify_init1") else -1
+        self.fd = _inotify()
         # A file that is only mapped, as by safetensors, shows when it is closed.
         mask = ctypes.c_uint32(_IN_ACCESS | _IN_MODIFY | _IN_CLOSE_NOWRITE | _IN_DONT_FOLLOW | _IN_ONESHOT)
         for path in paths if self.fd >= 0 else ():
