@@ -21,8 +21,8 @@ from google.protobuf.json_format import Parse
 import flytekitplugins.multigpu as plugin
 from flytekitplugins.multigpu import checkpoints, cli
 from flytekitplugins.multigpu.adapters.flyte1.invocation import parse
-from flytekitplugins.multigpu.agent.attempt_store import LeadRecord
 from flytekitplugins.multigpu.cli import pod
+from flytekitplugins.multigpu.coordinator.record import LeadRecord
 from flytekitplugins.multigpu.protocol import wire
 from flytekitplugins.multigpu.protocol.messages import Verdict
 from flytekitplugins.multigpu.settings.job import JobRequest

@@ -94,7 +94,7 @@ def test_odd_names_are_plain_text(prefix, tmp_path):
 
 
 def test_of_many_who_create_one_wins(prefix, kind, monkeypatch):
-    assert blobs.creates_atomically(prefix)
+    assert blobs.writes_conditionally(prefix)
     if kind != "moto":  # It makes no promise about concurrent requests.
         assert len({*at_once(lambda number: blobs.create(f"{prefix}/race", b"%d" % number))}) == 1
     blobs.write(uri := f"{prefix}/verdict", b"first")

@@ -139,9 +139,9 @@ def test_create_falls_back_only_where_conditions_are_unsupported(server):
         assert not server.objects
     on_condition((501, "NotImplemented"))
     assert blobs.create("s3://bucket/verdict", b"mine") == blobs.create("s3://bucket/verdict", b"later") == b"mine"
-    assert not blobs.creates_atomically("s3://bucket")
+    assert not blobs.writes_conditionally("s3://bucket")
     on_condition(None)  # Accepted, and ignored.
-    assert not blobs.creates_atomically("s3://bucket")
+    assert not blobs.writes_conditionally("s3://bucket")
     server.answer = lambda request: (501, "NotImplemented") if "If-Match" in request.headers else None
     with pytest.raises(Unsupported):
         blobs.replace("s3://bucket/verdict", b"new", '"1"')
@@ -255,7 +255,7 @@ def test_a_store_without_a_module_of_its_own(file, tmp_path):
     blobs.download(f"{prefix}/c", tmp_path / "back")
     assert (tmp_path / "back").read_bytes() == b"data"
     assert (blobs.names(prefix), blobs.sizes(prefix)) == (["a", "c"], {"a/b": 5, "c": 4})
-    assert not blobs.creates_atomically(prefix)
+    assert not blobs.writes_conditionally(prefix)
 
 
 @pytest.fixture

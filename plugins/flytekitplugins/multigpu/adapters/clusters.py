@@ -15,6 +15,8 @@ CLUSTERS: dict[str, type[Cluster]] = {"single": Cluster, "pytorch": PyTorchJob, 
 class Local(Cluster):
     """A local run, whose pods are all processes of this machine."""
 
+    can_resume = False
+
     def __init__(self, index: int, *, is_one_pod: bool) -> None:
         self._index = index
         self.is_one_pod = is_one_pod

@@ -1,39 +1,27 @@
-"""The attempt's records in the blob store: where the lead is, what waiting pods are stuck on, and the verdict."""
+"""The attempt's records in the blob store: who leads, what waiting pods are stuck on, and the verdict."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from dataclasses import dataclass
 from typing import TypeVar
 
-from ..coordinator.lease import CLAIM_TIMEOUT
+from ..coordinator.election import CLAIM_TIMEOUT
+from ..coordinator.record import LeadRecord
 from ..protocol import wire
-from ..protocol.messages import Verdict
-from ..storage import blobs
+from ..protocol.messages import Note, Verdict
 from ..storage.errors import StoreError
 from ..storage.outage import ANSWER_TIMEOUT, OUTAGE_TIMEOUT, Outage, ride_out_async
+from . import record_operations
+from .record_operations import LEAD, VERDICT
 from .storage_client import OPERATION_TIMEOUT, Storage
 from .storage_worker import Operation
 
 T = TypeVar("T")
 
-# The name holds the format's version.
-DIRECTORY = "_multigpu-v1"
-
-
-@dataclass(frozen=True)
-class LeadRecord(wire.Message):
-    name: str
-    incarnation: str
-    token: str
-    port: int
-    addresses: tuple[str, ...]
-    network: str
-    beat: int = 0
-
 
 class AttemptStore:
-    """Every method raises StoreError. `claim_lead`, `settle` and `publish` first wait out an outage."""
+    """Every method raises StoreError. Those that "insist" first wait out an outage."""
 
     def __init__(self, storage: Storage, output_prefix: str, node_lost: float) -> None:
         self._storage = storage
@@ -41,51 +29,78 @@ class AttemptStore:
         self._timeout = max(ANSWER_TIMEOUT, node_lost / 3)
 
     def uri(self, *names: str) -> str:
-        return blobs.join(self._output_prefix, DIRECTORY, *names)
+        return record_operations.uri(self._output_prefix, *names)
+
+    async def can_fence(self) -> bool:
+        """Whether the store can keep a lead that was replaced from writing its record. Insists."""
+        answer = await self._insist("find out what it supports", "fences", self.uri(), "", OPERATION_TIMEOUT)
+        return bool(json.loads(answer or "false"))
 
     async def lead(self) -> LeadRecord | None:
-        return _parse(LeadRecord, await self._storage.call("read", self.uri("lead.json"), timeout=self._timeout))
+        return _parse(LeadRecord, await self._storage.call("read", self.uri(LEAD), timeout=self._timeout))
 
-    async def claim_lead(self, record: LeadRecord) -> bool:
-        """False if the attempt has had a lead before."""
-        purpose, uri = "tell the other pods where the lead is", self.uri("lead.json")
-        return _parse(LeadRecord, await self._insist(purpose, "create", uri, record, CLAIM_TIMEOUT)) == record
+    async def claim_first(self, record: LeadRecord) -> LeadRecord:
+        """Returns the record that stands, which is another if the attempt has had a lead. Insists."""
+        purpose = "tell the other pods where the lead is"
+        stored = await self._insist(purpose, "create", self.uri(LEAD), _text(record), CLAIM_TIMEOUT)
+        return _parse(LeadRecord, stored) or record
 
-    async def renew_lead(self, record: LeadRecord) -> None:
-        await self._storage.call("write", self.uri("lead.json"), _text(record), timeout=self._timeout)
+    async def offer(self, record: LeadRecord) -> LeadRecord:
+        """A renewal, or a successor's claim. Returns the record that stands."""
+        if record.handover is None:
+            await self._storage.call("write", self.uri(LEAD), _text(record), timeout=self._timeout)
+            return record
+        stored = await self._storage.call("offer", self._output_prefix, _text(record), timeout=self._timeout)
+        return _parse(LeadRecord, stored) or record
 
-    async def leave_note(self, index: int, step: str) -> None:
-        await self._storage.call("write", self.uri("waiting", str(index)), step, timeout=self._timeout)
+    async def close_term(self, record: LeadRecord) -> LeadRecord:
+        """As `offer`, for a lead's last write. Insists."""
+        purpose = "store the verdict" if record.verdict else "hand the lead over"
+        return _parse(LeadRecord, await self._insist(purpose, "offer", self._output_prefix, _text(record))) or record
 
-    async def notes(self) -> dict[int, str]:
-        notes = json.loads(await self._storage.call("read_all", self.uri("waiting")) or "{}")
-        return {int(name): step[:500] for name, step in notes.items() if name.isdecimal() and step}
+    async def leave_note(self, index: int, note: Note) -> None:
+        await self._storage.call("write", self.uri("waiting", str(index)), _text(note), timeout=self._timeout)
 
-    async def verdict(self) -> Verdict | None:
-        return _parse(Verdict, await self._storage.call("read", self.uri("verdict.json"), timeout=self._timeout))
+    async def notes(self) -> dict[int, Note]:
+        notes = {}
+        for name, text in json.loads(await self._storage.call("read_all", self.uri("waiting")) or "{}").items():
+            with contextlib.suppress(ValueError):
+                notes[int(name)] = wire.decode_as(Note, text.encode())
+        return notes
+
+    async def final_verdict(self) -> Verdict | None:
+        return _parse(Verdict, await self._storage.call("read", self.uri(VERDICT), timeout=self._timeout))
 
     async def propose(self, proposal: Verdict) -> Verdict:
-        """Returns the verdict that stands. One try, for a proposal that an outage would make stale."""
-        stored = await self._storage.call("create", self.uri("verdict.json"), _text(proposal))
-        return _parse(Verdict, stored) or proposal
+        """Returns the final verdict that stands. One try, for a proposal that an outage would make stale."""
+        return _parse(Verdict, await self._storage.call("create", self.uri(VERDICT), _text(proposal))) or proposal
 
     async def settle(self, proposal: Verdict) -> Verdict:
-        """Makes `proposal` the verdict unless there is one, and gives Flyte the file for whichever stands."""
-        stored = await self._insist("store the verdict", "create", self.uri("verdict.json"), proposal)
-        verdict = _parse(Verdict, stored) or proposal
-        await self.publish(verdict)
+        """Gives Flyte the file for the verdict that stands: `proposal`, unless both are final. Insists."""
+        verdict = proposal
+        if not proposal.is_provisional:
+            stored = await self._insist("store the verdict", "create", self.uri(VERDICT), _text(proposal))
+            verdict = _parse(Verdict, stored) or proposal
+        await self._insist("give Flyte the task's result", "publish", self._output_prefix, _text(verdict))
         return verdict
 
-    async def publish(self, verdict: Verdict) -> None:
-        await self._insist("give Flyte the task's result", "publish", self._output_prefix, verdict)
+    async def withdraw(self) -> None:
+        """Takes a provisional verdict's file away from Flyte."""
+        await self._storage.call("withdraw", self._output_prefix)
+
+    async def was_withdrawn(self, verdict: Verdict) -> bool:
+        """Never raises: Flyte's file is kept until the resumed job runs, so a pod that cannot tell may go by it."""
+        with contextlib.suppress(StoreError):
+            return verdict.term is not None and (record := await self.lead()) is not None and record.term > verdict.term
+        return False
 
     async def _insist(
-        self, purpose: str, operation: Operation, uri: str, record: wire.Message, timeout: float = OPERATION_TIMEOUT
+        self, purpose: str, operation: Operation, uri: str, text: str, timeout: float = OPERATION_TIMEOUT
     ) -> str | None:
         # Weeks of training may hang on this one write, so even a refusal gets the time to pass.
         outage = Outage(purpose, refusal_timeout=OUTAGE_TIMEOUT)
         return await ride_out_async(
-            lambda: self._storage.call(operation, uri, _text(record), timeout=timeout, outage=outage), outage
+            lambda: self._storage.call(operation, uri, text, timeout=timeout, outage=outage), outage
         )
 
 
@@ -94,7 +109,4 @@ def _text(record: wire.Message) -> str:
 
 
 def _parse(kind: type[T], text: str | None) -> T | None:
-    try:
-        return None if text is None else wire.decode_as(kind, text.encode())
-    except wire.BadMessage as error:
-        raise StoreError(f"the attempt's {kind.__name__} is damaged: {error}") from error
+    return None if text is None else record_operations.parse(kind, text.encode())

@@ -12,7 +12,7 @@ from ..protocol.wire import Message
 from .identity import Identity
 
 if TYPE_CHECKING:
-    from .attempt_store import LeadRecord
+    from ..coordinator.record import LeadRecord
     from .context import Pod
 
 # Flyte's names for a PyTorchJob's pod come first: with `hostNetwork` the host name is the node's.
@@ -24,6 +24,10 @@ class Cluster:
 
     is_one_pod = True
     lead_index = 0
+    """Of the pod that leads first."""
+    any_pod_leads = False
+    can_resume = True
+    """Whether new pods may come for the same attempt, after all were taken away."""
 
     def identify(self, environ: Mapping[str, str]) -> Identity:
         """Raises Failed if this pod is not part of such a job."""

@@ -43,6 +43,7 @@ class Pod:
     code_environment: dict[str, str] = field(default_factory=dict)
     """The variables with which a process finds the task's code."""
     code_needs_fresh_process: bool = False
+    is_lead: bool = False
     has_run: bool = False
     """Whether it has hosted ranks."""
     to_coordinator: Callable[[Message], None] | None = None

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 
+from ..coordinator.record import LeadRecord
 from ..protocol import wire
 from ..protocol.messages import Welcome
 from ..protocol.roster import LOOPBACK
 from ..system import network
 from ..system.link import Link
-from .attempt_store import LeadRecord
 from .identity import Identity
 
 CONNECT_TIMEOUT = 3.0
@@ -21,7 +21,7 @@ class Unreachable(Exception):
     pass
 
 
-async def dial(lead: LeadRecord, identity: Identity) -> Link:
+async def dial(lead: LeadRecord, identity: Identity, *, has_run: bool) -> Link:
     """Raises Unreachable, with what happened at each address."""
     if lead.network == network.identity():
         addresses = [LOOPBACK]
@@ -35,7 +35,7 @@ async def dial(lead: LeadRecord, identity: Identity) -> Link:
         # Tried at once, but taken in the lead's order, so that all pods settle on the same network.
         for address, attempt in zip(addresses, attempts, strict=True):
             outcome = await attempt
-            if isinstance(outcome, Link) and await _shake_hands(outcome, lead, identity, address):
+            if isinstance(outcome, Link) and await _shake_hands(outcome, lead, identity, address, has_run):
                 link = outcome
                 return link
             obstacles.append(f"{address} port {lead.port}: {'no welcome' if isinstance(outcome, Link) else outcome}")
@@ -60,8 +60,9 @@ async def _connect(address: str, port: int) -> Link | str:
         return os.strerror(error.errno).lower() if error.errno else str(error)
 
 
-async def _shake_hands(link: Link, lead: LeadRecord, identity: Identity, address: str) -> bool:
-    link.send(identity.hello(link.own_address, address, network.proof(lead.token, "pod", identity.incarnation)))
+async def _shake_hands(link: Link, lead: LeadRecord, identity: Identity, address: str, has_run: bool) -> bool:
+    proof = network.proof(lead.token, "pod", identity.incarnation)
+    link.send(identity.hello(link.own_address, address, proof, has_run=has_run))
     try:
         answer = await asyncio.wait_for(link.receive(), WELCOME_TIMEOUT)
     except (asyncio.TimeoutError, wire.BadMessage):

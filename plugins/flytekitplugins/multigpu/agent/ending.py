@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from ..system.logs import log
 from .context import Pod
 
 _POLL_INTERVAL = 0.05
+_LAST_LOOK_TIMEOUT = 1.0
 
 
 async def settle_and_exit(pod: Pod, proposal: Verdict) -> None:
@@ -41,10 +43,10 @@ def exit_with(pod: Pod, stored: Verdict) -> None:
     code = 1 if stored.failure and pod.invocation.fails_on_error and pod.cluster.is_one_pod else 0
     if pod.exit_timing.verdict_at is None:
         pod.exit_timing.verdict_at = time.monotonic()
-    if pod.cluster.time_to_exit(pod) <= 0:
+    if pod.cluster.time_to_exit(pod) <= 0 and not stored.is_provisional:
         pod.exit(code)
     else:
-        pod.exit_timing.waiting = asyncio.create_task(_exit_in_turn(pod, code))
+        pod.exit_timing.waiting = asyncio.create_task(_exit_in_turn(pod, stored, code))
 
 
 def exit_without_verdict(pod: Pod, reason: str) -> None:
@@ -55,8 +57,12 @@ def exit_without_verdict(pod: Pod, reason: str) -> None:
     pod.exit(pod.cluster.leaving_status(pod.identity))
 
 
-async def _exit_in_turn(pod: Pod, code: int) -> None:
+async def _exit_in_turn(pod: Pod, stored: Verdict, code: int) -> None:
     await pod.cancel_background()  # Or a follower would go on looking for the lead.
     while (left := pod.cluster.time_to_exit(pod)) > 0:  # SIGTERM changes it.
         await asyncio.sleep(min(left, _POLL_INTERVAL))
+    with contextlib.suppress(asyncio.TimeoutError):
+        if await asyncio.wait_for(pod.attempt_store.was_withdrawn(stored), _LAST_LOOK_TIMEOUT):
+            log.warning("Leaving the job, which other pods have resumed.")
+            code = pod.cluster.leaving_status(pod.identity)
     pod.exit(code)

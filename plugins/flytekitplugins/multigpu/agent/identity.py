@@ -23,8 +23,16 @@ class Identity:
         """A pod that only leads has a negative index."""
         return self.index >= 0
 
-    def hello(self, address: str, lead_address: str, proof: str = "") -> Hello:
+    def hello(self, address: str, lead_address: str, proof: str = "", *, has_run: bool = False) -> Hello:
         release = metadata.version("flytekitplugins-multigpu")
         return Hello(
-            self.index, self.name, self.incarnation, address, lead_address, release=release, node=self.node, proof=proof
+            self.index,
+            self.name,
+            self.incarnation,
+            address,
+            lead_address,
+            release=release,
+            node=self.node,
+            proof=proof,
+            has_run=has_run,
         )

@@ -25,15 +25,13 @@ from ..system import init
 from ..system.logs import agent_log, log
 from ..system.processes import ProcessTree
 from ..system.spawner import Spawner
-from . import ending
+from . import ending, roles
 from .attempt_store import AttemptStore
 from .cluster import Cluster
 from .context import Pod
-from .follower import Follower
 from .identity import Identity
 from .invocation import Invocation
 from .launcher import RankLauncher
-from .lead import Lead
 from .round_runner import RoundRunner
 from .service import Service
 from .storage_client import Storage
@@ -70,16 +68,15 @@ async def _run(
         pod.spawner.environment.update(service.pod_environment())
     runner = RoundRunner(pod, launcher, services)
     _handle_signals(pod, runner)
-    is_lead = pod.identity.index == pod.cluster.lead_index
     pod.background(runner.prepare(fault))
-    pod.background(Lead(pod, runner).run() if is_lead else Follower(pod, runner).run())
+    pod.background(roles.take_part(pod, runner))
     try:
         return await pod.exit_code
     except StoreError as error:
         log.error(f"Giving up, because the blob store cannot be written: {error}")
         return 1
     except Exception:
-        return await _report_own_fault(pod, is_lead)
+        return await _report_own_fault(pod)
     finally:
         _ignore_signals()
         await pod.cancel_background()
@@ -171,11 +168,11 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-async def _report_own_fault(pod: Pod, is_lead: bool) -> int:
+async def _report_own_fault(pod: Pod) -> int:
     """Another pod's fault is a lost node to the lead. The lead's own would be nobody's to tell."""
     trace = traceback.format_exc()
     log.error(f"The agent failed:\n{trace}")
-    if not is_lead:
+    if not pod.is_lead:
         return 1
     summary = f"The agent of pod {pod.identity.name} failed: {trace.splitlines()[-1]}"
     remedy = "report this to flytekitplugins-multigpu, with the trace below."

@@ -13,14 +13,16 @@ from ..checkpoints.core import resuming
 from ..checkpoints.core.attempts import Attempt
 from ..protocol import wire
 from ..protocol.messages import Verdict
-from ..protocol.workload import workload
 from ..report.core import publishing
 from ..storage import blobs, errors
 from ..storage.connections import load_libraries
 from ..system import child
 from ..system.logs import log_to_stderr
+from . import record_operations
 
-Operation = Literal["read", "read_all", "write", "create", "probe", "publish", "report", "install", "inherit"]
+Operation = Literal[
+    "read", "read_all", "write", "create", "probe", "fences", "offer", "publish", "withdraw", "report", "install", "inherit"
+]
 
 _ERRORS = {kind.__name__: kind for kind in errors.StoreError.__subclasses__()}
 
@@ -82,6 +84,9 @@ _OPERATIONS: dict[Operation, Callable[[str, str], str | None]] = {
     "write": lambda uri, text: blobs.write(uri, text.encode()),
     "create": lambda uri, text: blobs.create(uri, text.encode()).decode(errors="replace"),
     "probe": lambda prefix, _: blobs.probe(prefix),
+    "fences": lambda prefix, _: json.dumps(blobs.writes_conditionally(prefix)),
+    "offer": record_operations.offer,
+    "withdraw": record_operations.withdraw,
     "report": publishing.publish,
     "install": lambda uri, dest_dir: json.dumps(asdict(bundle.install(uri, dest_dir or None))),
 }
@@ -91,7 +96,7 @@ def _carry_out(request: StorageRequest) -> str | None:
     if request.operation == "publish":
         verdict = wire.decode_as(Verdict, request.text.encode())
         closing = resuming.how_to_go_on(request.attempt) if verdict.failure and request.attempt else ""
-        workload().publish(request.uri, verdict, closing)
+        record_operations.publish(request.uri, verdict, closing)
         return None
     if request.operation == "inherit" and request.attempt:
         return wire.encode(resuming.accept(request.attempt)).decode()

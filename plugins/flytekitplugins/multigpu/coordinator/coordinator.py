@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..hangs.core.watch import HangWatch
 from ..health.core.gate import HealthGate
 from ..leftovers.core.rules import Review
 from ..protocol import diagnoses
 from ..protocol import messages as m
-from ..protocol.actions import Action, Diagnosed, Disconnect, Finish, Log, PodGone, Send, Store, Wake
+from ..protocol.actions import Action, Diagnosed, Disconnect, Finish, Log, PodGone, Renew, Resign, Send, Store, Wake
 from ..protocol.failure import Failure, name_some
 from ..protocol.roster import Member, Roster
 from ..protocol.wire import Message
 from ..settings.platform import Settings
 from ..settings.values import format_duration
+from ..storage.outage import OUTAGE_TIMEOUT
 from .forming import Forming
+from .growth import Growth
+from .record import Code, Handover, Succession
 from .restarts import RestartBudget
 from .round import CurrentRound, RoundState
+from .term import Term
 
 # How long a killed rank may take to disappear. Freeing a GPU's memory alone can take many seconds.
 KILL_TIMEOUT = 60.0
@@ -31,27 +37,49 @@ class Coordinator:
     """Each public method takes the time and one event, and returns what to do about it."""
 
     def __init__(
-        self, settings: Settings, lead: m.Hello, now: float, name_of: Callable[[int], str] = "number {}".format
+        self,
+        settings: Settings,
+        lead: m.Hello,
+        now: float,
+        name_of: Callable[[int], str] = "number {}".format,
+        succession: Succession | None = None,
+        *,
+        any_pod_leads: bool = False,
     ) -> None:
+        """Without `succession` the attempt has no other lead, before or after. With it, rounds wait for `renewed`."""
+        is_fenced, succession = succession is not None, succession or Succession()
+        handover = succession.handover
         self._settings = settings
-        self._total_at = now + settings.timeouts.total
+        self._began = now - handover.elapsed
+        self._total_at = self._began + settings.timeouts.total
         self._last_tick = now
         self.roster = Roster(settings.job, lead.index, name_of)
-        self.roster.add(lead, now)
-        self._health_gate = HealthGate(settings, self.roster)
-        self._leftovers = Review()
-        self._budget = RestartBudget(settings.max_restarts)
+        self._term = Term(
+            settings, self.roster, succession, is_fenced=is_fenced, can_hand_over=is_fenced and any_pod_leads
+        )
+        self._health_gate = HealthGate(settings, self.roster, succession.term, is_proven=lead.has_run)
+        self._leftovers = Review(has_checkpoint=handover.restarts.has_checkpoint)
+        self._budget = RestartBudget(settings, handover.restarts)
+        self._growth = Growth(settings, self.roster)
+        self._predecessor = succession
+        self._interruption: Failure | None = None
         self._forming: Forming | None = Forming(settings, self.roster, now)
+        self._blocked_since = math.inf
         self._next_notice = now + _FIRST_WAITING_NOTICE
         self._next_look = self._wake_at = now
         self._leavers: list[Member] = []
         self._round: CurrentRound | None = None
-        self._rounds_opened = 0
-        self._code: tuple[str, str | None] | None = None
+        self._asks_for_checkpoints = False
+        self._code = handover.code
         self._verdict: m.Verdict | None = None
         self._stored: m.Verdict | None = None
         self._finished = False
         self._actions: list[Action] = []
+        self._add(now, lead)
+        if reason := succession.loss or handover.interruption:
+            self._actions.append(Diagnosed(reason))
+        if succession.loss:
+            self._restart_after(now, succession.loss)
 
     @property
     def is_forming(self) -> bool:
@@ -61,9 +89,22 @@ class Coordinator:
     def has_concluded(self) -> bool:
         return self._verdict is not None
 
-    @property
-    def _has_begun(self) -> bool:
-        return self._rounds_opened > 0
+    def handover(self, now: float) -> Handover:
+        is_last = self._term.is_over or self.has_concluded
+        return Handover(
+            self._term.last_round,
+            self._term.next_round + (not is_last),
+            self._budget.account,
+            self._interruption,
+            round(now - self._began, 1),
+            self._code,
+            tuple(index for index in self.roster.indexes if index not in self.roster.members),
+        )
+
+    def renewed(self, now: float, holds_until: float, stored: Handover) -> list[Action]:
+        """The store has that handover, and no pod can take this lead for dead before `holds_until`."""
+        self._term.renewed(holds_until, stored.free_round)
+        return self._advance(now)
 
     def joined(self, now: float, hello: m.Hello) -> list[Action]:
         """For a pod that `roster.refusal` lets in."""
@@ -74,7 +115,7 @@ class Coordinator:
                 earlier,
                 "its connection broke, and it connected again" if is_same else "its container started again",
             )
-        member = self.roster.add(hello, now)
+        member = self._add(now, hello)
         if hello.protocol != m.PROTOCOL:
             self._leave_out(now, member, diagnoses.different_protocol(hello, self.roster.lead.hello), fatal=True)
         return self._advance(now)
@@ -84,9 +125,11 @@ class Coordinator:
             self._remove(now, self.roster.members[index], "its connection closed")
         return self._advance(now)
 
-    def noted(self, index: int, step: str) -> None:
+    def noted(self, index: int, note: m.Note) -> None:
         """A pod that cannot connect has left word in the blob store."""
-        self.roster.last_steps[index] = step
+        self._term.noted(index, note.serial)
+        if note.obstacle:
+            self.roster.last_steps[index] = note.obstacle
 
     def store_was_down(self, since: float, now: float) -> None:
         """Pods need the blob store to find the lead and to get the code, so that time does not count against them."""
@@ -110,7 +153,7 @@ class Coordinator:
 
     def received(self, now: float, index: int, message: Message) -> list[Action]:
         member = self.roster.members.get(index)
-        if member is None:
+        if member is None or self._term.is_over:
             return []
         member.last_heard = now
         if isinstance(message, m.Heartbeat):
@@ -153,22 +196,31 @@ class Coordinator:
             self._conclude(now, diagnoses.task_timeout(self._settings.timeouts.total).noting(*waiting))
         return self._advance(now)
 
+    def _add(self, now: float, hello: m.Hello) -> Member:
+        before = self._predecessor
+        if hello.has_run and self._forming and self._forming.after is None:
+            # The job has kept some of its pods, so it was not resumed, and this is a restart.
+            self._forming.take_over(before.loss or before.handover.interruption, before.handover.absent)
+        return self.roster.add(hello, now)
+
     def _on_ready(self, now: float, member: Member, ready: m.Ready) -> None:
         member.ready = ready
+        self._growth.pod_became_ready(now, member.index)
         if self._forming:
             self._forming.pod_became_ready(now)
-        if self._has_begun:
+        if self._term.has_opened_a_round:
             news = "is back" if member.index in self.roster.departed else "has come"
             self._actions.append(Log(f"{member.label} {news}, and is ready for the next round."))
         if member.index in self.roster.indexes:
-            self._code = self._code or (member.name, ready.digest)
-            if ready.digest != self._code[1]:
-                self._leave_out(now, member, diagnoses.different_code(member, ready.digest, *self._code), fatal=True)
+            code = self._code = self._code or Code(member.name, ready.digest)
+            if ready.digest != code.digest:
+                failure = diagnoses.different_code(member, ready.digest, code.pod, code.digest)
+                self._leave_out(now, member, failure, fatal=True)
 
     def _leave_out(self, now: float, member: Member, failure: Failure, *, fatal: bool) -> None:
         """A fatal fault ends a job that has not begun. Later, healthy work goes on without the pod if it can."""
         member.unfit = member.unfit or failure
-        if member.index not in self.roster.indexes or (fatal and not self._has_begun):
+        if member.index not in self.roster.indexes or (fatal and self._term.last_round < 0):
             self._conclude(now, failure)
         elif self._settings.job.pods > 1:
             self._actions.append(Log(f"Leaving out {member.label}: {failure.summary}", warning=True, reported=True))
@@ -184,12 +236,13 @@ class Coordinator:
             self._stop_round(now, m.StopReason.PREEMPTED)
         elif round:
             round.departures[member.index] = failure
-        if is_lead:
-            # Stored at once: the ranks may use up the pod's grace period.
-            self._conclude(now, (round.diagnosis() if round else None) or failure)
+        if is_lead and not self._term.is_leaving:
+            self._term.sigterm_at, self._interruption = now, self._interruption or failure
+            self._actions += [Renew(), Wake(self._term.hand_over_at(ranks_are_gone=True))]
 
     def _remove(self, now: float, member: Member, how: str) -> None:
         self.roster.remove(member, how)
+        self._growth.pod_left(now, member.index)
         self._actions.append(PodGone(member.index, how, now - member.last_heard))
         round = self._round
         if round and member.index in {*round.assignments, round.rendezvous_host}:
@@ -204,7 +257,12 @@ class Coordinator:
 
     def _on_round_message(self, now: float, round: CurrentRound, member: Member, message: Message) -> None:
         if isinstance(message, m.Progressed):
-            round.checkpointed = True
+            self._on_checkpoint(now, round, message.step)
+        elif isinstance(message, m.Resumed):
+            self._budget.resumed(message.step)
+            self._asks_for_checkpoints = True
+        elif isinstance(message, m.AskedForCheckpoint):
+            self._asks_for_checkpoints = True
         elif isinstance(message, m.Finishing) and member.index in round.stopping:
             round.stop_deadline = max(round.stop_deadline, now + KILL_TIMEOUT)
             if round.failure and now >= round.first_failed_at + _FIRST_WAITING_NOTICE and not round.delay_explained:
@@ -236,6 +294,17 @@ class Coordinator:
         elif isinstance(message, m.Stopped):
             round.stopping.discard(member.index)
 
+    def _on_checkpoint(self, now: float, round: CurrentRound, step: int | None) -> None:
+        was_used = self._budget.used
+        if not self._budget.saved(step):
+            return
+        if self._budget.used != was_used:
+            self._actions.append(Renew())
+        is_training = round.state is RoundState.RUNNING and not (round.failure or round.returned or round.awaiting)
+        if is_training and self._asks_for_checkpoints and (newcomers := self._growth.newcomers(now, round.assignments)):
+            round.fail(diagnoses.growing(newcomers), now)
+            self._stop_round(now, m.StopReason.PREEMPTED)  # Ranks that save on SIGTERM get their time.
+
     def _tick_round(self, now: float, round: CurrentRound) -> None:
         if round.state is RoundState.RUNNING and round.watch and round.failure is None:
             self._actions += round.watch.tick(now)
@@ -249,14 +318,18 @@ class Coordinator:
             round.stopping.clear()
 
     def _advance(self, now: float) -> list[Action]:
+        if self._term.is_over:
+            return self._drain()
         if self._health_gate.failure:
             self._conclude(now, self._health_gate.failure)
         if self._round:
             self._advance_round(now, self._round)
-        if self._forming and self._may_look_at_every_pod(now):
+        if self._term.is_leaving and self._verdict is None:
+            self._advance_leaving(now)
+        elif self._forming and self._may_look_at_every_pod(now):
             self._advance_forming(now, self._forming)
-        if self._verdict is None:
-            self._dismiss_leavers()
+        if self._verdict is None and not self._term.is_leaving:
+            self._dismiss_leavers(now)
         elif self._stored and self._round is None and not self._finished:
             self._finished = True
             self._actions.append(Finish(self._stored))
@@ -294,17 +367,41 @@ class Coordinator:
         survivors = [self.roster.members[index] for index in round.assignments if index in self.roster.members]
         failure, orders = self._leftovers.round_failed(now, self._health_gate.explain(failure, survivors))
         self._actions += [*orders, Diagnosed(failure)]
-        collectives = round.watch.collectives if round.watch else 0
-        if final := self._budget.spend(round.number, failure, checkpointed=round.checkpointed, collectives=collectives):
-            self._conclude(now, final)
-            return
-        count = f"{self._budget.used} of {self._settings.max_restarts}" if failure.charged else "at no charge"
-        self._actions.append(
-            Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True, reported=True)
-        )
         self._forming = Forming(self._settings, self.roster, now, after=failure)
         self._next_notice = now + _FIRST_WAITING_NOTICE
-        self._actions += self._health_gate.round_failed(now, failure, survivors)
+        if self._restart_after(now, failure, round.watch.collectives if round.watch else 0):
+            self._actions += self._health_gate.round_failed(now, failure, survivors)
+
+    def _restart_after(self, now: float, failure: Failure, collectives: int = 0) -> bool:
+        """Ends the job if the budget allows no restart."""
+        if final := self._budget.refusal(failure, collectives):
+            self._conclude(now, final)
+            return False
+        if not self._term.is_leaving:
+            count = self._budget.describe_next(failure)
+            self._actions.append(
+                Log(f"Restarting ({count}) after {failure.code}: {failure.summary}", warning=True, reported=True)
+            )
+        if failure.code == "Preempted":  # It may yet turn out to be a suspension, which is free.
+            self._interruption = failure
+        else:
+            self._budget.charge(self._term.last_round, failure, collectives)
+        return True
+
+    def _advance_leaving(self, now: float) -> None:
+        """The lead has had SIGTERM."""
+        failure = self._interruption = (self._round and self._round.diagnosis()) or self._interruption
+        assert failure is not None
+        if not self._term.has_a_successor:
+            self._conclude(now, failure)  # At once: the ranks may use up the pod's grace period.
+        elif final := self._budget.refusal(failure):
+            self._conclude(now, final)
+        elif now >= self._term.hand_over_at(ranks_are_gone=self._round is None):
+            self._resign("it got SIGTERM")
+
+    def _resign(self, reason: str) -> None:
+        self._term.is_over, self._forming = True, None
+        self._actions += [Log(f"Leaving the lead to another pod: {reason}.", warning=True), Resign()]
 
     def _leftovers_allow(self, *, is_final: bool) -> bool:
         cleared, requests = self._leftovers.clear(self.roster.members, is_final=is_final)
@@ -314,23 +411,46 @@ class Coordinator:
     def _advance_forming(self, now: float, forming: Forming) -> None:
         chosen = forming.choose(now)
         self._actions += self._health_gate.advance(now, chosen)
-        if failure := self._health_gate.failure or (None if self._health_gate.busy else forming.failure(now)):
+        if self._term.is_cut_off():
+            how = "the other pods cannot reach it"
+            cut_off = diagnoses.lead_lost(self.roster.lead.name, how)
+            self._interruption = self._interruption or replace(cut_off, charged=False)  # The round's end was charged.
+            self._resign(how)
+        elif failure := self._health_gate.failure or (None if self._health_gate.busy else forming.failure(now)):
             self._conclude(now, failure)
-        elif chosen and all(member.usable for member in chosen) and self._health_gate.has_cleared(chosen):
+        elif not (chosen and all(member.usable for member in chosen) and self._health_gate.has_cleared(chosen)):
+            self._blocked_since = math.inf
+        elif not self._term.may_open(now):
+            self._blocked_since = min(self._blocked_since, now)
+            if now - self._blocked_since >= OUTAGE_TIMEOUT:
+                self._conclude(now, diagnoses.store_outage(OUTAGE_TIMEOUT))
+        elif self._charge_interruption(now):
             self._open_round(now, chosen)
+
+    def _charge_interruption(self, now: float) -> bool:
+        """False if the last lead's is more than the budget allows."""
+        inherited, self._predecessor = self._predecessor.handover.interruption, Succession()
+        has_kept_pods = any(member.hello.has_run for member in self.roster.hosts())
+        if inherited and has_kept_pods and not self._restart_after(now, inherited):
+            return False
+        if self._interruption:
+            self._budget.charge(self._term.last_round, self._interruption)
+        self._interruption = None
+        return True
 
     def _open_round(self, now: float, chosen: list[Member]) -> None:
         assignments = self.roster.assignments(chosen)
         # horovodrun runs on the lead; torch expects its store beside rank 0.
         rendezvous_host = self.roster.lead if self._settings.job.launcher == "horovod" else chosen[0]
-        self._forming = None
+        self._forming, self._blocked_since, self._asks_for_checkpoints = None, math.inf, False
         self._round = round = CurrentRound(
-            self._rounds_opened,
+            self._term.open_round(),
             {assignment.index: assignment for assignment in assignments},
             rendezvous_host.index,
             now,
         )
-        self._rounds_opened += 1
+        self._budget.round_opened()
+        self._actions.append(Renew())
         self._actions += [Log(text, warning=True) for text in diagnoses.version_warnings(chosen)]
         pods = name_some(assignment.name for assignment in assignments)
         self._actions.append(Log(f"Round {round.number}: starting a world of {round.world_size} on {pods}"))
@@ -356,8 +476,8 @@ class Coordinator:
                 len(assignments),
                 round.world_size,
                 own,
-                self._budget.used,
-                self._settings.max_restarts - self._budget.used,
+                self._budget.account.total,
+                self._budget.left,
             )
             self._actions.append(Send(assignment.index, start))
 
@@ -373,7 +493,7 @@ class Coordinator:
         stop = m.Stop(round.number, stop_reason, failure.rank if failure else None)
         self._actions += [Send(index, stop) for index in sorted(round.stopping)]
 
-    def _dismiss_leavers(self) -> None:
+    def _dismiss_leavers(self, now: float) -> None:
         """A leaving pod stays until the round's fate is known: if that is a verdict, it may exit cleanly."""
         round = self._round
         self._leavers = [member for member in self._leavers if self.roster.members.get(member.index) is member]
@@ -382,9 +502,10 @@ class Coordinator:
                 self._actions.append(Send(member.index, m.Dismiss("it got SIGTERM")))
                 self._actions.append(Disconnect(member.index))
                 self.roster.remove(member, "it got SIGTERM")
+                self._growth.pod_left(now, member.index)
 
     def _conclude(self, now: float, failure: Failure | None, outputs: m.HeldOutputs | None = None) -> None:
-        if self._verdict is not None:
+        if self._verdict is not None or self._term.is_over:
             return
         if failure:
             failure = failure.noting(*diagnoses.full_disks(self.roster.hosts()), *self._budget.history(failure))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from ..protocol import diagnoses
 from ..protocol.failure import Failure, name_some
 from ..protocol.roster import Member, Roster
 from ..settings.platform import Settings
 from ..settings.values import format_duration
 from ..storage.outage import OUTAGE_TIMEOUT
+
+# In which the pods of the last lead find the new one.
+_REJOIN_TIME = 5.0
 
 
 class Forming:
@@ -18,6 +23,11 @@ class Forming:
         self.after = after
         """What ended the round before this one."""
         self._counted_from = self._last_arrival = self._excused_until = now
+        self._expected: set[int] = set()
+
+    def take_over(self, after: Failure | None, absent: Collection[int]) -> None:
+        """Turns a first start into a restart. All pods but those `absent` were with the last lead."""
+        self.after, self._expected = after, set(self._roster.indexes).difference(absent)
 
     def pod_became_ready(self, now: float) -> None:
         self._last_arrival = now
@@ -40,7 +50,8 @@ class Forming:
         awaited = [index for index in self.missing() if not full or index < chosen[-1].index]
         if self.after is not None:
             # Every second of a restart is paid on all the other GPUs, so it waits only for pods that are nearly there.
-            awaited = [] if full else [index for index in awaited if index in self._roster.members]
+            near = self._roster.members.keys() | (self._expected if now < self.began + _REJOIN_TIME else ())
+            awaited = [] if full else [index for index in awaited if index in near]
         deadline = min(
             self._last_arrival + self._settings.last_call, self._counted_from + self._settings.timeouts.startup
         )

@@ -43,6 +43,16 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Renew:
+    """`Coordinator.handover` has news that should not wait. Answered by `Coordinator.renewed`."""
+
+
+@dataclass(frozen=True)
+class Resign:
+    """Store the handover, and leave the job to another lead."""
+
+
+@dataclass(frozen=True)
 class Finish:
     """The verdict is stored and the ranks are gone: tell every pod, and exit."""
 
@@ -78,4 +88,4 @@ class Stalled(ReportAction):
     lasted: float
 
 
-Action = Send | Disconnect | Log | Wake | Store | Finish | ReportAction
+Action = Send | Disconnect | Log | Wake | Store | Renew | Resign | Finish | ReportAction

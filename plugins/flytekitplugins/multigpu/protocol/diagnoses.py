@@ -14,7 +14,15 @@ _NEAR_MEMORY_LIMIT = 0.9
 _MOST_PODS_LISTED = 20
 _GIB = 2**30
 _SLOW_PODS = "If pods are only slow to be scheduled, raise `Timeouts(startup=...)`."
-NODE_LOST_REMEDY = "Flyte retries this at no cost to `retries`. To go on in place next time, add `spares=1`."
+SYSTEM_RETRY = (
+    "Flyte retries this at no cost to `retries`, until its system retries are spent "
+    "(`max-node-retries-system-failures`, 3 by default)."
+)
+NODE_LOST_REMEDY = f"{SYSTEM_RETRY} To go on in place next time, add `spares=1`."
+NO_SUCCESSOR = (
+    "No other pod can take over or resume this attempt, because the blob store has no conditional write, "
+    "or refuses to overwrite or delete."
+)
 
 
 def _hosting(ranks: Collection[int]) -> str:
@@ -33,8 +41,27 @@ def node_lost(member: Member, ranks: Collection[int], how: str) -> Failure:
 
 def lead_lost(name: str, how: str) -> Failure:
     summary = f"pod {name}, the job's lead, was lost: {how}."
-    remedy = "Flyte retries this at no cost to `retries`. If `kubectl describe pod` says OOMKilled, raise its memory."
-    return Failure("NodeLost", summary, remedy, origin="system", pod=name)
+    remedy = f"if `kubectl describe pod` says OOMKilled, raise its memory. {NODE_LOST_REMEDY}"
+    return Failure("NodeLost", summary, remedy, origin="system", restartable=True, pod=name)
+
+
+def lead_lost_for_good(name: str, how: str, *, is_fenced: bool) -> Failure:
+    failure = replace(
+        lead_lost(name, how),
+        remedy=f"if `kubectl describe pod` says OOMKilled, raise its memory. {SYSTEM_RETRY}",
+        restartable=False,
+    )
+    return failure if is_fenced else failure.noting(NO_SUCCESSOR)
+
+
+def growing(newcomers: list[Member]) -> Failure:
+    summary = f"a checkpoint is complete, so the world grows by {name_some(each.label for each in newcomers)}."
+    return Failure("Growing", summary, SYSTEM_RETRY, origin="system", restartable=True, charged=False)
+
+
+def store_outage(timeout: float) -> Failure:
+    summary = f"No round could start for {format_duration(timeout)}, because the lead cannot write to the blob store."
+    return setup_error(summary, "check that the pods can reach it.", recoverable=True)
 
 
 def lead_never_came(name: str, timeout: float) -> Failure:
@@ -46,7 +73,7 @@ def preempted(member: Member, ranks: Collection[int]) -> Failure:
     return Failure(
         "Preempted",
         f"{member.label}{_hosting(ranks)} got SIGTERM: it was preempted, evicted or deleted.",
-        "Flyte retries this at no cost to `retries`. Save checkpoints, so that the retry loses little.",
+        f"{SYSTEM_RETRY} Save checkpoints, so that the retry loses little.",
         origin="system",
         restartable=True,
         pod=member.name,

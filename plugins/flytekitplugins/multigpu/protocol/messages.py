@@ -10,7 +10,7 @@ from .failure import Failure
 from .wire import Message
 
 # Raise this when pods of two releases could misunderstand each other. `Hello` itself must stay readable.
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,21 @@ class Hello(Message):
     release: str = ""
     node: str = ""
     proof: str = ""
+    has_run: bool = False
+    """Whether this run of its container has hosted ranks. None has, in a job that is resumed."""
 
 
 @dataclass(frozen=True)
 class Welcome(Message):
     proof: str
+
+
+@dataclass(frozen=True)
+class Note(Message):
+    """Left in the blob store, again and again, by a pod that does not hear the lead."""
+
+    serial: int
+    obstacle: str = ""
 
 
 @dataclass(frozen=True)
@@ -258,3 +268,9 @@ class Verdict(Message):
 
     failure: Failure | None = None
     outputs: HeldOutputs | None = None
+    term: int | None = None
+    """Set if it is provisional, to the term that it ends. A lead with a later term withdraws it."""
+
+    @property
+    def is_provisional(self) -> bool:
+        return self.term is not None

@@ -53,10 +53,14 @@ class Workload(abc.ABC):
 
     @abc.abstractmethod
     def publish(self, output_prefix: str, verdict: Verdict, closing: str = "") -> None:
-        """Writes the file that the engine reads. Any pod may, any number of times. Raises StoreError.
+        """Writes the file that the engine reads, in place of a withdrawn verdict's. Raises StoreError.
 
-        An error ends with `closing`, and is written again if it lacks that.
+        Any pod may, any number of times. An error ends with `closing`, and is written again if it lacks that.
         """
+
+    @abc.abstractmethod
+    def withdraw(self, output_prefix: str) -> bool:
+        """Removes the file of a failure, and returns whether there was one. Raises StoreError."""
 
     @abc.abstractmethod
     def store_settings(self) -> Hashable:

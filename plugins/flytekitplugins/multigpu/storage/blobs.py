@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from .connections import is_local, store_for
-from .errors import Changed, Missing, Refused, StoreError, Unavailable, Unsupported
+from .errors import Changed, Missing, Refused, Unavailable, Unsupported
 from .folder import path_of
 from .store import ABSENT, Store
 from .transfer import Progress, Transfer
@@ -62,7 +62,7 @@ def write(uri: str, data: bytes, content_type: str = "") -> None:
 def create(uri: str, data: bytes) -> bytes:
     """Writes the object unless it exists, and returns what it then holds: of many who try, the first wins.
 
-    Where the store has no conditional write (see `creates_atomically`), two who try at the same moment can both win.
+    Where the store has no conditional write (see `writes_conditionally`), two who try at the same moment can both win.
     """
     with contextlib.suppress(Refused):  # Without the right to list, S3 will not say that an object is missing.
         if (existing := read(uri)) is not None:
@@ -80,18 +80,30 @@ def create(uri: str, data: bytes) -> bytes:
     return stored
 
 
-def creates_atomically(prefix: str) -> bool:
-    """Finds out by trying, under `prefix`: some stores accept a condition and then ignore it."""
+def writes_conditionally(prefix: str) -> bool:
+    """Whether `create`, `replace` and `remove` all do as they say.
+
+    Finds out by trying, under `prefix`: some stores accept a condition and then ignore it.
+    """
     uri = join(prefix, _probe_name())
-    write(uri, b"first")
+    stale = _ask(uri, lambda store: store.put(uri, b"first"))
+
+    def is_written(data: bytes, version: str) -> bool:
+        try:
+            return bool(_ask(uri, lambda store: store.put(uri, data, if_version=version)))
+        except Changed:
+            return False
+
     try:
-        _ask(uri, lambda store: store.put(uri, b"second", if_version=ABSENT))
-    except (Changed, Unsupported) as answer:
-        return isinstance(answer, Changed)
-    finally:
-        with contextlib.suppress(StoreError):
+        try:
+            if is_written(b"second", ABSENT):
+                return False
+            is_written(b"third", stale)  # A try that was repeated finds its own write.
+            return read(uri) == b"third" and not is_written(b"fourth", stale)
+        finally:
             remove(uri)
-    return False
+    except (Refused, Unsupported):
+        return False
 
 
 def replace(uri: str, data: bytes, version: str) -> str:

@@ -184,9 +184,11 @@ def _result(output_prefix: Path, directory: Path, lead_status: int) -> LiteralMa
 
 
 def _original_exception(output_prefix: Path, directory: Path) -> Exception | None:
-    from ..agent import attempt_store  # Not at the top: registration must work where psutil does not.
+    from ..agent import record_operations  # Not at the top: registration must work where psutil does not.
 
     with contextlib.suppress(OSError, wire.BadMessage):
-        verdict = wire.decode_as(Verdict, (output_prefix / attempt_store.DIRECTORY / "verdict.json").read_bytes())
+        verdict = wire.decode_as(
+            Verdict, Path(record_operations.uri(str(output_prefix), record_operations.VERDICT)).read_bytes()
+        )
         return local_exception.take(directory, verdict.failure) if verdict.failure else None
     return None

@@ -18,6 +18,7 @@ from .invocation import checkpoint_prefixes, is_mapped
 
 # flytekit reads its statsd settings from a section that it calls "secrets".
 _STATSD_VARIABLES = ("FLYTE_SECRETS_HOST", "FLYTE_SECRETS_PORT")
+_ERROR_FILE = "error.pb"
 
 
 class Flyte1(Workload):
@@ -36,20 +37,23 @@ class Flyte1(Workload):
         return None
 
     def publish(self, output_prefix: str, verdict: Verdict, closing: str = "") -> None:
-        name = "error.pb" if verdict.failure else verdict.outputs and verdict.outputs.file_name
-        if not name:
-            return
-        uri = blobs.join(output_prefix, name)
-        with contextlib.suppress(errors.Refused):  # Without the right to list, S3 refuses to say that it is absent.
-            # All survivors of a lost lead come here, and GCS takes one write a second to an object.
-            if (stored := blobs.read(uri)) is not None and closing.encode() in stored:
-                return
+        # All survivors of a lost lead come here, and GCS takes one write a second to an object. So they read first.
         if verdict.failure:
-            blobs.write(uri, _error_document(verdict.failure, closing))
-        elif verdict.outputs:
+            uri = blobs.join(output_prefix, _ERROR_FILE)
+            stored = _message_in(_read(uri))
+            if not (stored.startswith(verdict.failure.text()) and stored.endswith(closing)):
+                blobs.write(uri, _error_document(verdict.failure, closing))
+            return
+        if verdict.outputs and _read(uri := blobs.join(output_prefix, verdict.outputs.file_name)) is None:
             if (data := blobs.read(verdict.outputs.uri)) is None:
                 raise errors.Missing(f"the task's outputs are gone from {verdict.outputs.uri}")
             blobs.write(uri, data)
+        self.withdraw(output_prefix)  # It would outrank the outputs.
+
+    def withdraw(self, output_prefix: str) -> bool:
+        if is_there := _read(uri := blobs.join(output_prefix, _ERROR_FILE)) is not None:
+            blobs.remove(uri)
+        return is_there
 
     def store_settings(self) -> Hashable:
         settings: Hashable = _file_access().data_config
@@ -103,6 +107,18 @@ class Flyte1(Workload):
         """Or ranks would draw the same names, and overwrite each other's files."""
         if flytekit_random := sys.modules.get("flytekit.interfaces.random"):
             flytekit_random.random.seed()
+
+
+def _read(uri: str) -> bytes | None:
+    with contextlib.suppress(errors.Refused):  # Without the right to list, S3 refuses to say that it is absent.
+        return blobs.read(uri)
+    return None
+
+
+def _message_in(document: bytes | None) -> str:
+    from flyteidl.core.errors_pb2 import ErrorDocument
+
+    return str(ErrorDocument.FromString(document).error.message) if document else ""
 
 
 def _error_document(failure: Failure, closing: str) -> bytes:

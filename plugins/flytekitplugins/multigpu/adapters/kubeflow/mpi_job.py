@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...agent.attempt_store import LeadRecord
+from ...coordinator.record import LeadRecord
 from ...agent.cluster import Cluster, pod_names
 from ...agent.context import Pod
 from ...agent.identity import Identity

@@ -16,12 +16,12 @@ from ...agent.ranks import Rank
 from ...agent.service import Service
 from ...protocol import wire
 from ...protocol.failure import Failed, setup_error
-from ...protocol.messages import Progressed, Ready, Relay, Resumed, Start, Stop, StopReason
+from ...protocol.messages import AskedForCheckpoint, Progressed, Ready, Relay, Resumed, Start, Stop, StopReason
 from ...settings.job import VERDICT_TIME
 from ...settings.values import variable
 from ...storage.errors import StoreError
 from ..core.attempts import Attempt, grace_note, grace_uri, link_uri
-from ..core.messages import SCRATCH_VARIABLE, KeepCheckpoints
+from ..core.messages import SCRATCH_VARIABLE, KeepCheckpoints, LatestWanted
 from .round import CheckpointRound
 
 _PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
@@ -90,7 +90,9 @@ class Checkpointing(Service):
             self.from_coordinator(relay)
 
     def from_rank(self, rank: Rank, message: wire.Message) -> None:
-        if isinstance(message, Progressed | Resumed):
+        if isinstance(message, LatestWanted):
+            self.pod.send(AskedForCheckpoint())
+        if isinstance(message, AskedForCheckpoint | Progressed | Resumed):
             self.pod.send(message)
         elif self._round:
             self._round.from_rank(rank, message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...protocol.diagnoses import SYSTEM_RETRY
 from ...protocol.failure import Failure
 from .messages import Finding
 
@@ -56,10 +57,10 @@ def of_the_job(faults: Sequence[Fault], *, pods: int, needed: int, hopeless: boo
     if hopeless:
         outlook = "Not retried: when every node fails, the cause is in the task, its image or the cluster."
     elif pods == 1:
-        outlook = "Flyte retries this at no cost to `retries`, perhaps on another node."
+        outlook = f"{SYSTEM_RETRY} It may get another node."
     else:
         outlook = (
-            f"The job needs {needed} of its {pods} pods. Flyte retries this at no cost to `retries`. "
+            f"The job needs {needed} of its {pods} pods. {SYSTEM_RETRY} "
             "With `spares=` or a range of `nnodes`, a job goes on without such a pod."
         )
     lines = [line for fault in faults for line in fault.lines()]

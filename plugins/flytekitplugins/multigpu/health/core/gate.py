@@ -21,6 +21,8 @@ from .peer_checks import PeerChecks
 FINDINGS_TIMEOUT = 30.0
 _MOST_PEER_CHECKS_ABANDONED = 3
 _SLOW_MATMUL_MARGIN = 0.002
+# Pods remember the highest request that they have answered.
+_IDS_PER_TERM = 2**32
 
 
 def points_to_hardware(failure: Failure) -> bool:
@@ -46,10 +48,11 @@ class _Record:
 class HealthGate:
     """In the lead's coordinator: holds a round back until its pods have passed their checks.
 
-    Lives as long as the job. It leaves a pod out by setting `Member.unfit`.
+    Lives as long as the lead's term. It leaves a pod out by setting `Member.unfit`.
     """
 
-    def __init__(self, settings: Settings, roster: Roster) -> None:
+    def __init__(self, settings: Settings, roster: Roster, term: int = 0, *, is_proven: bool = False) -> None:
+        """`is_proven` is whether these pods have already trained together, under the lead of an earlier `term`."""
         self.failure: Failure | None = None
         """Setting this ends the job, with no restart."""
         self.busy = False
@@ -57,11 +60,11 @@ class HealthGate:
         self._settings = settings
         self._roster = roster
         self._records: dict[str, _Record] = {}
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(1 + term * _IDS_PER_TERM)
         self._peer_checks: PeerChecks | None = None
         self._peer_checked: list[Member] = []
         self._abandoned = 0
-        self._thorough = True
+        self._thorough = not is_proven
         self._findings_deadline = math.inf
 
     def handle(self, now: float, index: int, message: Message) -> list[Action]:

@@ -60,9 +60,9 @@ class _Round:
 
 
 class Review:
-    def __init__(self) -> None:
+    def __init__(self, *, has_checkpoint: bool = False) -> None:
         self._round = _Round(-1, 0.0, had_checkpoint=False)
-        self._has_checkpoint = False
+        self._has_checkpoint = has_checkpoint
         self._longest_round = 0.0
         self._free_restarts = 0
 
