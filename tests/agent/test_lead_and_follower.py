@@ -1,4 +1,7 @@
-"""The real Lead, Follower and AttemptStore on one event loop, over loopback and a folder. No ranks run."""
+"""The real Lead, Follower and AttemptStore on one event loop, over loopback and a folder. No ranks run.
+
+As in a local run, no pod can take the lead's place. `tests/failover/` has the jobs in which one can.
+"""
 
 import asyncio
 import contextlib
@@ -10,12 +13,11 @@ from flyteidl.core.errors_pb2 import ErrorDocument
 
 from flytekitplugins.multigpu import Timeouts
 from flytekitplugins.multigpu.adapters.clusters import Local
-from flytekitplugins.multigpu.agent import admission, storage_worker
-from flytekitplugins.multigpu.agent.attempt_store import AttemptStore, LeadRecord
+from flytekitplugins.multigpu.agent import admission, roles, storage_worker
+from flytekitplugins.multigpu.agent.attempt_store import AttemptStore
 from flytekitplugins.multigpu.agent.context import Pod
-from flytekitplugins.multigpu.agent.follower import Follower
 from flytekitplugins.multigpu.agent.invocation import Invocation
-from flytekitplugins.multigpu.agent.lead import Lead
+from flytekitplugins.multigpu.coordinator.record import LeadRecord
 from flytekitplugins.multigpu.protocol import messages as m
 from flytekitplugins.multigpu.protocol.failure import Failure
 from flytekitplugins.multigpu.settings import platform
@@ -86,7 +88,7 @@ class Job:
             spawner=None,
         )
         pod.runner = Runner(pod)
-        pod.background((Follower if index else Lead)(pod, pod.runner).run())
+        pod.background(roles.take_part(pod, pod.runner))
         self.pods.append(pod)
         return pod
 
@@ -190,7 +192,7 @@ def test_the_first_verdict_stands_and_is_published_once(tmp_path):
         success = m.Verdict(outputs=m.HeldOutputs(str(tmp_path / "held"), "outputs.pb"))
         assert await records.settle(success) == success
         (tmp_path / "held").unlink()
-        assert await records.settle(m.Verdict(BUG)) == success == await records.verdict()
+        assert await records.settle(m.Verdict(BUG)) == success == await records.final_verdict()
 
     asyncio.run(scenario())
     assert [path.name for path in tmp_path.glob("*.pb")] == ["outputs.pb"]
@@ -200,10 +202,10 @@ def test_claims_notes_and_a_damaged_record(tmp_path):
     async def scenario():
         records = AttemptStore(Store(), str(tmp_path), NODE_LOST)
         first, second = (LeadRecord("lead", incarnation, "token", 1, (), "") for incarnation in "ab")
-        assert [await records.claim_lead(record) for record in (first, first, second)] == [True, True, False]
-        for index, note in enumerate(["", "cannot connect"]):
-            await records.leave_note(index, note)
-        assert await records.notes() == {1: "cannot connect"}
+        assert [await records.claim_first(record) for record in (first, first, second)] == 3 * [first]
+        await records.leave_note(1, note := m.Note(0, "cannot connect"))
+        Path(records.uri("waiting", "2")).write_text("of another release")
+        assert await records.notes() == {1: note}
         Path(records.uri("lead.json")).write_text("{")
         with pytest.raises(StoreError, match="LeadRecord is damaged"):
             await records.lead()

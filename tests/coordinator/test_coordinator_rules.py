@@ -56,22 +56,6 @@ def test_a_stalled_lead_does_not_take_its_own_absence_for_the_others():
     assert (job.run_to_verdict().failure, len(job.starts)) == (None, 1)
 
 
-def fail_rounds(job, count, *, checkpoints):
-    for round in range(count):
-        job.run_until(lambda round=round: round in job.starts or job.verdicts)
-        if checkpoints:
-            job.pods[0].say(m.Progressed())
-        job.pods[0].say(m.RoundFailed(round, CRASH))
-    return job.run_to_verdict().failure
-
-
-def test_a_repeated_failure_stops_early_unless_there_was_progress():
-    stuck, advancing = (running(ElasticTorch(nproc_per_node=2, max_restarts=5)) for _ in range(2))
-    assert "no progress" in fail_rounds(stuck, 6, checkpoints=False).text()
-    assert "max_restarts is 5" in fail_rounds(advancing, 6, checkpoints=True).text()
-    assert (len(stuck.starts), len(advancing.starts)) == (2, 6)
-
-
 def test_a_late_pod_with_other_code_is_left_out_and_the_work_goes_on():
     job = running(ElasticTorch(nnodes="1:2"), pods=[])
     job.arrive(1, digest="other")

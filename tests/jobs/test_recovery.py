@@ -101,7 +101,7 @@ def test_a_spare_steps_in_for_a_silent_node_which_then_comes_back_harmlessly(job
     job.assert_nothing_left()
 
 
-def test_the_world_shrinks_within_its_range_and_grows_at_the_next_restart(jobs):
+def test_a_world_without_checkpoints_shrinks_within_its_range_and_grows_at_the_next_restart(jobs):
     plans = {"worker-1": [PodPlan(), PodPlan(hold=True)]}
     job = jobs.start(train_until_done, SafeHorovod(nnodes="2:3"), plans=plans)
     job.wait_for_log("] training", count=3)
@@ -127,19 +127,9 @@ def test_a_silent_node_with_no_stand_in_ends_the_attempt(jobs, lost):
     assert lost in error.message.splitlines()[0]
 
 
-def test_a_lead_that_starts_again_ends_the_attempt_and_flyte_retries_for_free(jobs):
-    jobs.cluster_options["system_retries"] = 1
-    job = jobs.start(train_until_done, SafeHorovod(nnodes=2))
-    job.wait_for_log("] training", count=2)
-    job.pod("worker-0").kill()
-    assert finish_after(job, jobs, 4) == "0 1"
-    first, _ = job.outcome().attempts
-    assert (first.error.code, first.error.origin) == ("NodeLost", "system")
-
-
 @needs_root
 @pytest.mark.slow
-def test_an_mpi_worker_is_replaced_and_a_lost_launcher_ends_the_attempt(jobs):
+def test_an_mpi_worker_is_replaced_and_a_launcher_that_starts_again_resumes(jobs):
     job = jobs.start(train_until_done, HorovodJob(worker=Worker(replicas=2)))
     job.wait_for_log("] training", count=2)
     evicted = job.pod("worker-0")
@@ -147,7 +137,8 @@ def test_an_mpi_worker_is_replaced_and_a_lost_launcher_ends_the_attempt(jobs):
     job.wait_for_log("] training", count=4)
     assert evicted.exit_codes == [0]  # Any Failed pod would fail the MPIJob.
     job.pod("launcher").kill()
-    assert job.error().code == "NodeLost"
+    assert finish_after(job, jobs, 6) == "0 1"
+    assert [cause["code"] for cause in job.restarts()] == ["Preempted", "NodeLost"]
     job.assert_nothing_left()
 
 

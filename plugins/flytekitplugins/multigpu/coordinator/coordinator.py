@@ -271,6 +271,7 @@ class Coordinator:
                 self._actions.append(Log(f"{ending} The job waits while {member.label} is {message.work}."))
         if getattr(message, "round", None) != round.number:
             return
+        round.heard(member.index, message)
         if (
             isinstance(message, m.Opened)
             and member.index == round.rendezvous_host
@@ -356,6 +357,7 @@ class Coordinator:
                 round.fail_by_hang(round.watch.failure, now)
             elif round.failure is None and (objection := self._leftovers.objection(now)):
                 round.fail(objection, now)
+            self._actions += round.advance_hearing(now)
             if round.cause_is_known(now, self._settings.timeouts.shutdown):
                 self._stop_round(now, m.StopReason.FAILED)
         if round.state is not RoundState.STOPPING or round.stopping:

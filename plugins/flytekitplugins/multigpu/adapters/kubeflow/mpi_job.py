@@ -13,10 +13,10 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...coordinator.record import LeadRecord
 from ...agent.cluster import Cluster, pod_names
 from ...agent.context import Pod
 from ...agent.identity import Identity
+from ...coordinator.record import LeadRecord
 from ...protocol.wire import Message
 from ...storage.errors import StoreError
 from ...system.logs import ProcessLog, log
