@@ -40,7 +40,7 @@ class Store:
             await asyncio.sleep(0.01)
         if operation in self.failing:
             raise Unavailable("it is down")
-        return storage_worker._OPERATIONS[operation](uri, text)
+        return storage_worker._carry_out(storage_worker.StorageRequest(0, operation, uri, text))
 
 
 class Runner:

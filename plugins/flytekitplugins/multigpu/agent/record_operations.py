@@ -50,18 +50,18 @@ def publish(output_prefix: str, verdict: Verdict, closing: str) -> None:
         workload().publish(output_prefix, verdict, closing)
     elif _standing(output_prefix) == verdict:
         workload().publish(output_prefix, verdict, closing)
-        _restore(output_prefix, unless=verdict)
+        _restore(output_prefix, closing, unless=verdict)
 
 
 def withdraw(output_prefix: str, _: str) -> None:
     """Removes the file of a provisional verdict that no longer stands."""
     if _standing(output_prefix) is None and workload().withdraw(output_prefix):
-        _restore(output_prefix, unless=None)
+        _restore(output_prefix, "", unless=None)
 
 
-def _restore(output_prefix: str, unless: Verdict | None) -> None:
+def _restore(output_prefix: str, closing: str, unless: Verdict | None) -> None:
     if (standing := _standing(output_prefix)) and standing != unless:
-        workload().publish(output_prefix, standing)
+        workload().publish(output_prefix, standing, closing)
 
 
 def _standing(output_prefix: str) -> Verdict | None:

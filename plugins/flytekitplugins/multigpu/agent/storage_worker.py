@@ -21,7 +21,18 @@ from ..system.logs import log_to_stderr
 from . import record_operations
 
 Operation = Literal[
-    "read", "read_all", "write", "create", "probe", "fences", "offer", "publish", "withdraw", "report", "install", "inherit"
+    "read",
+    "read_all",
+    "write",
+    "create",
+    "probe",
+    "fences",
+    "offer",
+    "publish",
+    "withdraw",
+    "report",
+    "install",
+    "inherit",
 ]
 
 _ERRORS = {kind.__name__: kind for kind in errors.StoreError.__subclasses__()}
