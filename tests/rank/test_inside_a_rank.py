@@ -127,8 +127,8 @@ def out_of_memory(asked="2.00 GiB", free="1.06 GiB", allocated="76.50 GiB", unus
     return torch.OutOfMemoryError(
         f"CUDA out of memory. Tried to allocate {asked}. GPU 3 has a total capacity of 79.15 GiB of which {free} is "
         f"free. Including non-PyTorch memory, this process has 78.08 GiB memory in use. {middle}Of the allocated "
-        f"memory {allocated} is allocated by PyTorch, and {unused} is reserved by PyTorch but unallocated. If reserved "
-        "but unallocated memory is large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        f"memory {allocated} is allocated by PyTorch, and {unused} is reserved by PyTorch but unallocated. If "
+        "reserved but unallocated memory is large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
     )
 
 

@@ -32,7 +32,7 @@ from ...rank.task_run import Execution
 from ...redaction import current_redactor
 from ...storage import blobs
 from ...system.child import Channel
-from . import checkpoint, held_outputs, inputs, surroundings
+from . import async_exits, checkpoint, held_outputs, inputs, surroundings
 from .file_types import FlyteFileTypes
 from .invocation import is_mapped
 from .transfers import Transfers
@@ -98,7 +98,7 @@ class FlytekitRun:
         PythonTask.dispatch_execute = dispatch_as_rank
 
     def _hook_task(self, task: Any) -> None:
-        execute, post_execute = task.execute, task.post_execute
+        execute, post_execute = async_exits.passed_to_caller(task, task.execute), task.post_execute
 
         @unwinding.calls_the_task
         def execute_until_exit(values: dict[str, Any]) -> Any:
