@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 # Programs also take these as commands and go on, so they count only if their handler exits.
-_MAY_END = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_MAY_END = [each for each in signal.Signals if each.name in ("SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")]
 _received: set[signal.Signals] = set()
 
 
