@@ -60,4 +60,5 @@ def kubectl(tools, tmp_path_factory):
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "tasks", "labels": labels}}
         account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}
         kubectl("create", objects=[namespace, account]).check_returncode()
+        kubectl.port, kubectl.certificate = port, directory / "apiserver.crt"
         yield kubectl
