@@ -22,8 +22,8 @@ _OTHERS = re.compile(
     re.IGNORECASE,
 )
 _NUMBERED = re.compile(r"\branks?(?:\(s\))?[ =:#(\[{]*(\d{1,6}(?:, ?\d{1,6})*)", re.IGNORECASE)
-# Without these, "rank 2" may be a tensor's.
-_TROUBLE = re.compile(r"fail|abort|stop|crash|raised|died|exception|error (on|in|from)|report", re.IGNORECASE)
+# Without one of these, "rank 2" may be a tensor's, and "a node" a graph's.
+_TROUBLE = re.compile(r"fail|abort|stop|crash|raised|died|exit|exception|error|report|terminat|\bnan\b", re.IGNORECASE)
 _MOST_BLAMED = 64
 _MAX_NOTE_CHARACTERS = 600
 
@@ -42,8 +42,9 @@ def weigh(failure: Failure, outermost: BaseException) -> Failure:
 
     raised = read(error)
     is_plain = isinstance(error, SystemExit) or _is_plain_raise(error)
-    blames = _named_ranks(raised.first_line) if is_plain else ()
-    speaks_of_others = is_plain and bool(blames or _OTHERS.search(f"{raised.name} {raised.first_line}"))
+    text = raised.first_line[:_MAX_NOTE_CHARACTERS] if is_plain and _TROUBLE.search(raised.first_line) else ""
+    blames = _named_ranks(text)
+    speaks_of_others = bool(blames or _OTHERS.search(f"{raised.name * is_plain} {text}"))
     provenance: Provenance = "unclear" if is_plain and len(links) == 1 else "own"
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         provenance = "bare"
@@ -63,12 +64,15 @@ def weigh(failure: Failure, outermost: BaseException) -> Failure:
 def _from_checkpoint(failure: Failure, error: Any) -> Failure:
     """torch.distributed.checkpoint gathers what each rank met, and raises the lot on all of them."""
     met: dict[int, tuple[BaseException, traceback.StackSummary]] = error.failures
-    is_own = failure.rank in met
-    original, stack = met[failure.rank if failure.rank in met else min(met)]
+    # They are numbered within the group that saves.
+    callers = (entry.tb_frame.f_locals.get("self") for entry in _entries(error))
+    own = next((each.rank for each in callers if type(each).__name__ == "_DistWrapper" and each), failure.rank)
+    is_own = own in met
+    original, stack = met[own if own in met else min(met)]
     who = f"rank {failure.rank} on pod {failure.pod}"
     said = f"{who} raised {read(original)} (in torch.distributed.checkpoint)"
     if not is_own:
-        said = f"{who} raised CheckpointException, because {name_ranks(met)} met {read(original)}"
+        said = f"{who} raised CheckpointException, because {name_ranks(met)} of the group met {read(original)}"
     line = frames.users_frame([frames.Frame(each.filename, each.lineno or 0, each.name) for each in reversed(stack)])
     return replace(
         failure,
@@ -76,7 +80,6 @@ def _from_checkpoint(failure: Failure, error: Any) -> Failure:
         location=str(line) if is_own and line else failure.location,
         symptom=f"{failure.symptom} {is_own} {type(original).__name__}",
         provenance="kept" if is_own else "told",
-        blames=tuple(sorted(met))[:_MOST_BLAMED],
     )
 
 
@@ -126,6 +129,6 @@ def _held_beside(error: BaseException, links: list[BaseException]) -> Iterator[B
 
 
 def _named_ranks(text: str) -> tuple[int, ...]:
-    lists = _NUMBERED.findall(text[:_MAX_NOTE_CHARACTERS]) if _TROUBLE.search(text) else []
+    lists = _NUMBERED.findall(text)
     # In "[rank 0] stopping, because rank 1 failed", the first is only the speaker.
     return tuple(int(number) for number in lists[-1].split(","))[:_MOST_BLAMED] if lists else ()

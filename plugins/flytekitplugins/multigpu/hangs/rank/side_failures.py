@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import sys
@@ -30,6 +31,8 @@ def install(directory: str) -> None:
     """For this process and its forks."""
     recorder = _Recorder(directory)
     recorder.hook_threads()
+    if "--multiprocessing-fork" in sys.argv:
+        recorder.hook_start_of_spawned()
     for module, hook in {
         "multiprocessing.queues": recorder.hook_feeders,
         "multiprocessing.process": recorder.hook_processes,
@@ -44,6 +47,8 @@ class _Recorder:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self._next_unread_at = 0.0
+        # A feeder often fails for lack of descriptors, and writing that down takes one.
+        self._spare = os.open(directory, os.O_RDONLY)
 
     def hook_threads(self) -> None:
         """Beneath `threading.excepthook`, which loggers replace."""
@@ -60,13 +65,25 @@ class _Recorder:
 
         vars(threading)["_make_invoke_excepthook"] = make_recording_hook
 
+    def hook_start_of_spawned(self) -> None:
+        """A spawned worker can fail over its imports and arguments, before there is a `Process` to run."""
+        report = sys.excepthook
+
+        def record_and_report(kind: Any, error: BaseException, trace: Any) -> None:
+            self._record("its worker process", error)
+            report(kind, error, trace)
+
+        sys.excepthook = record_and_report
+
     def hook_feeders(self, queues: Any) -> None:
         """The item is dropped, and whoever waits for it goes on waiting."""
         report = queues.Queue._on_queue_feeder_error
 
         def record_and_report(error: BaseException, item: object) -> None:
-            remedy = f"put only what can be pickled on a queue, or in a batch. This was a {type(item).__name__}."
-            self._record(f"{_whose()} queue's feeder", error, remedy="" if isinstance(error, OSError) else remedy)
+            remedy = "an item could not be sent, and was dropped. Put only what can be pickled in a batch or a queue."
+            if isinstance(error, OSError | RuntimeError):
+                remedy = "an item could not be sent. For tensors, check the room in /dev/shm and the limit on files."
+            self._record(f"{_whose()} queue's feeder", error, remedy=remedy)
             report(error, item)
 
         queues.Queue._on_queue_feeder_error = staticmethod(record_and_report)
@@ -137,6 +154,12 @@ class _Recorder:
             subject = f"a task in {_whose()} {kind}, whose result nobody has read,"
             vars(holder)[_UNREAD] = self._record(subject, error, is_thread=kind == "executor")
 
+    def _free_a_descriptor(self) -> None:
+        # A daemon closes all its descriptors, and the number may be another file's by now.
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._spare), os.stat(self._directory)):
+                os.close(self._spare)
+
     def _record(
         self, subject: str, error: BaseException | None, *, remedy: str = "", is_thread: bool = False
     ) -> Path | None:
@@ -144,6 +167,8 @@ class _Recorder:
         with contextlib.suppress(Exception):
             if not (isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)):
                 return None
+            if os.strerror(errno.EMFILE) in read(error).text:
+                self._free_a_descriptor()
             raised = read(error)
             failure = SideFailure(
                 subject,
