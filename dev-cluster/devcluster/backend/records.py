@@ -72,6 +72,9 @@ class Execution:
     attempts: list[Attempt] = dataclasses.field(default_factory=list)
     _pods_planned: dict[str, int] = dataclasses.field(default_factory=dict)
 
+    def data_prefix(self, node_id: str) -> str:
+        return f"{self.platform.store.base}/metadata/{self.project}-{self.domain}-{self.name}/{node_id}/data"
+
     def next_plan(self, short_name: str) -> PodPlan:
         """A list of plans is used up one by one by the pods of that name; its last one stays."""
         plans = self.plans.get(short_name) or self.plans.get("*") or PodPlan()

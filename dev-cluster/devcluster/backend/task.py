@@ -78,7 +78,7 @@ class TaskNode:
         name = f"{execution.name}-{self.node_id}-{number}"
         if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z][a-z0-9-]*", name):
             name = "f" + hashlib.sha256(name.encode()).hexdigest()[:16]
-        data = f"{base}/metadata/{execution.project}-{execution.domain}-{execution.name}/{self.node_id}/data"
+        data = execution.data_prefix(self.node_id)
         raw = f"{base}/data/{hashlib.sha256(name.encode()).hexdigest()[:2]}/{name}"
         checkpoint = previous.checkpoint_prefix if previous else None
         attempt = Attempt(name, number, self.template.id, data, f"{data}/{number}", raw, checkpoint)

@@ -107,6 +107,7 @@ class Executions:
             if record := entry.run.execution.nodes.get(node.id):
                 listing.node_executions.add(
                     id={"node_id": node.id, "execution_id": entry.id},
+                    input_uri=f"{entry.run.execution.data_prefix(node.id)}/inputs.pb",
                     metadata={
                         "spec_node_id": node.id,
                         "is_array": node.HasField("array_node"),

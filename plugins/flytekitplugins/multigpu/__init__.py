@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from .tasks.kubeflow import RunPolicy as RunPolicy
     from .tasks.kubeflow import Worker as Worker
     from .tasks.local import JobFailed as JobFailed
+    from .tasks.pytorch import Master as Master
+    from .tasks.pytorch import PyTorch as PyTorch
     from .tasks.safe_horovod import SafeHorovod as SafeHorovod
 
 # Names load on first use, because a pod's agent imports this package and must not wait for flytekit.
@@ -31,6 +33,8 @@ _HOMES = {
     "HorovodJob": "tasks.horovod_job",
     "JobFailed": "tasks.local",
     "Launcher": "tasks.kubeflow",
+    "Master": "tasks.pytorch",
+    "PyTorch": "tasks.pytorch",
     "RestartPolicy": "tasks.kubeflow",
     "RunPolicy": "tasks.kubeflow",
     "SafeHorovod": "tasks.safe_horovod",

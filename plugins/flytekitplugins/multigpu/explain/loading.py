@@ -55,7 +55,7 @@ def _import_failure(file: Path, error: BaseException) -> str:
 
 def image_specs(task: SupervisedTask) -> list[ImageSpec]:
     config: Any = task.task_config
-    holders = [getattr(config, "worker", None), getattr(config, "launcher", None)]
+    holders = [getattr(config, role, None) for role in ("worker", "launcher", "master")]
     if task.pod_template and task.pod_template.pod_spec:
         holders += task.pod_template.pod_spec.containers
     images = [task.container_image, *(getattr(holder, "image", None) for holder in holders)]

@@ -9,14 +9,13 @@ from typing import Any
 from flyteidl.plugins.kubeflow import mpi_pb2
 from flytekit import Resources
 from flytekit.configuration import SerializationSettings
-from flytekit.core.python_auto_container import get_registerable_container_image
-from flytekit.core.resources import convert_resources_to_resource_model
 from flytekit.extend import TaskPlugins
 from google.protobuf.json_format import MessageToDict
 
 from ..settings.job import MAX_PODS, JobRequest
 from . import kubeflow, options
 from .kubeflow import Launcher, RestartPolicy, RunPolicy, Worker
+from .replicas import has_resources, one_of, spec_of
 from .supervised import SupervisedTask
 
 _DISCOVERY_SCRIPT = "/etc/mpi/discover_hosts.sh"
@@ -47,7 +46,7 @@ class HorovodJob(options.Supervision):
 
     def request(self) -> JobRequest:
         self._refuse_what_cannot_work()
-        workers = _one_of("worker.replicas", self.worker.replicas, "num_workers", self.num_workers)
+        workers = one_of("worker.replicas", self.worker.replicas, "num_workers", self.num_workers)
         if workers is None:
             raise ValueError("Say how many workers there are, as in HorovodJob(worker=Worker(replicas=2))")
         count = options.whole_number("worker.replicas", workers, most=MAX_PODS)
@@ -76,7 +75,7 @@ class HorovodJob(options.Supervision):
             # By value, because the stock plugins' enum members all compare equal.
             if replica.restart_policy and replica.restart_policy.value == RestartPolicy.ALWAYS.value:
                 raise ValueError(f"With {role}.restart_policy ALWAYS the pod would never end. Use FAILURE, the default")
-        launchers = _one_of(
+        launchers = one_of(
             "launcher.replicas", self.launcher.replicas, "num_launcher_replicas", self.num_launcher_replicas
         )
         if launchers not in (None, 1):
@@ -98,17 +97,20 @@ class HorovodJobTask(SupervisedTask):
     def get_custom(self, settings: SerializationSettings) -> dict[str, Any]:
         config = self.task_config
         job = mpi_pb2.DistributedMPITrainingTask(
-            worker_replicas=_replica_spec(config.worker, self.job.pods, settings),
-            launcher_replicas=_replica_spec(self._launcher_without_gpus(), 1, settings),
+            worker_replicas=spec_of(config.worker, self.job.pods, settings),
+            launcher_replicas=spec_of(self._launcher_without_gpus(), 1, settings),
             slots=1 if self.job.ranks_per_pod == "auto" else self.job.ranks_per_pod,
             run_policy=kubeflow.run_policy(self.job, config.run_policy),
         )
         return MessageToDict(job)
 
+    def replica_of_ranks(self) -> Any:
+        return self.task_config.worker
+
     def _launcher_without_gpus(self) -> Any:
         """Unless its resources are given, and not empty, the launcher inherits the task's, GPUs included."""
         launcher = self.task_config.launcher
-        if any(part and part != Resources() for part in (launcher.requests, launcher.limits)):
+        if has_resources(launcher):
             return launcher
         requests, limits = (dataclasses.replace(r, gpu=None) for r in (self.resources.requests, self.resources.limits))
         if requests == limits == Resources():
@@ -116,24 +118,8 @@ class HorovodJobTask(SupervisedTask):
         return dataclasses.replace(launcher, requests=requests, limits=limits)
 
 
-def _one_of(name: str, value: object, old_name: str, old_value: object) -> object:
-    if value is not None and old_value is not None:
-        raise ValueError(f"{name} and {old_name} say the same thing. Keep {name}")
-    return old_value if value is None else value
-
-
 def _has_gpus(resources: Resources | None) -> bool:
     return resources is not None and resources.gpu not in (None, 0, "0")
-
-
-def _replica_spec(replica: Any, count: int, settings: SerializationSettings) -> dict[str, Any]:
-    resources = convert_resources_to_resource_model(requests=replica.requests, limits=replica.limits)
-    return kubeflow.replica_spec(
-        replicas=count,
-        image=replica.image and get_registerable_container_image(replica.image, settings.image_config),
-        resources=resources.to_flyte_idl() if resources.requests or resources.limits else None,
-        restart_policy=(replica.restart_policy or RestartPolicy.FAILURE).value,
-    )
 
 
 TaskPlugins.register_pythontask_plugin(HorovodJob, HorovodJobTask)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import hashlib
 import inspect
 import math
 import sys
@@ -18,9 +19,10 @@ from flytekit.models.literals import LiteralMap
 from flytekit.models.task import Container, K8sObjectMetadata, K8sPod
 
 from .. import supervisor
-from ..settings.job import VERDICT_TIME
+from ..adapters.flyte1.task_use import OVERRIDE_MARK
+from ..settings.job import VERDICT_TIME, JobRequest
 from ..settings.timeouts import ResolvedTimeouts
-from . import inspection, job_pods, kubeflow, local
+from . import inspection, job_pods, kubeflow, local, overrides
 from .command import SupervisedContainer, arrange
 from .options import Supervision
 
@@ -33,26 +35,55 @@ class SupervisedTask(PythonFunctionTask[Any]):
     shared_memory: bool | str | None
 
     def __init__(self, task_config: Supervision, task_function: Callable[..., Any], **kwargs: Any) -> None:
-        self.job = task_config.request()
         if kwargs.get("execution_mode", self.ExecutionBehavior.DEFAULT) != self.ExecutionBehavior.DEFAULT:
             raise ValueError(
                 f"{type(task_config).__name__} cannot be the config of a @dynamic, which only builds a workflow. "
                 "Give it to a @task that the @dynamic calls"
             )
-        super().__init__(
-            task_config,
-            task_function,
-            task_type=_TASK_TYPES[self.job.layout],
-            task_type_version=0 if self.job.layout == "single" else 1,
-            **kwargs,
-        )
+        super().__init__(task_config, task_function, **kwargs)
         # Flyte links the report's deck only if this is set. It does not switch on flytekit's own decks.
         self._metadata: TaskMetadata = dataclasses.replace(self.metadata, generates_deck=True)
-        if getattr(task_config, "increase_shared_mem", False) and not self.shared_memory:
-            self.shared_memory = None if _mounts_shared_memory(self.pod_template) else True
-        self.pod_template = _with_grace_period(
-            self.pod_template, ResolvedTimeouts().overridden_by(self.job.timeouts).shutdown
-        )
+        self._declared_template, self._declared_memory = self.pod_template, self.shared_memory
+        self._configure()
+
+    def _configure(self) -> None:
+        """Sets all that follows from the config. Raises ValueError."""
+        self.job: JobRequest = self.task_config.request()
+        self._task_type = _TASK_TYPES[self.job.layout]
+        self._task_type_version = 0 if self.job.layout == "single" else 1
+        self.shared_memory = self._shared_memory_beside(self._declared_template)
+        self.pod_template = _with_grace_period(self._declared_template, self.job)
+
+    def _shared_memory_beside(self, template: PodTemplate | None) -> bool | str | None:
+        if self._declared_memory or not getattr(self.task_config, "increase_shared_mem", False):
+            return self._declared_memory
+        return None if _mounts_shared_memory(template) else True
+
+    def variant(self, config: Supervision, template: PodTemplate | None) -> SupervisedTask:
+        """The task for a node with this config, and with `template` in place of its own. It runs the same function."""
+        if (
+            config is self.task_config
+            and self._shared_memory_beside(template or self.pod_template) == self.shared_memory
+        ):
+            return self
+        task = copy.copy(self)
+        task._task_config, task._declared_template = config, template or self._declared_template
+        task.reset_command_fn()
+        task._configure()
+        # Functions and sets do not print the same in every process, and the command names them.
+        fields = dataclasses.replace(config, health_checks=(), skip_checks=None)
+        digest = hashlib.sha256(repr((fields, task.job.agent_command(), template)).encode()).hexdigest()
+        task._name = f"{self.name}{OVERRIDE_MARK}{digest[:8]}"
+        return task
+
+    def fitted(self, template: PodTemplate) -> PodTemplate | None:
+        """A node's template, with what the task's own would have got."""
+        lengthened = _with_grace_period(template, self.job)
+        return lengthened if self.job.layout == "single" else job_pods.template_for(self.job.layout, lengthened)
+
+    def replica_of_ranks(self) -> Any:
+        """The `Worker` whose image and resources the ranks' pods have, in a config that has one."""
+        return None
 
     def launcher_command(self) -> list[str]:
         return ["horovodrun", "--gloo"] if self.job.launcher == "horovod" else []
@@ -133,12 +164,15 @@ def _mounts_shared_memory(template: PodTemplate | None) -> bool:
     return any(mount.mount_path.rstrip("/") == "/dev/shm" for c in primary for mount in c.volume_mounts or [])
 
 
-def _with_grace_period(template: PodTemplate | None, shutdown: float) -> PodTemplate | None:
+def _with_grace_period(template: PodTemplate | None, job: JobRequest) -> PodTemplate | None:
     """A period that the user chose stays. A template is added only where Kubernetes' default is too short."""
-    needed = math.ceil(shutdown + VERDICT_TIME)
+    needed = math.ceil(ResolvedTimeouts().overridden_by(job.timeouts).shutdown + VERDICT_TIME)
     if needed <= _KUBERNETES_GRACE_PERIOD:
         return template
     template = copy.deepcopy(template) or PodTemplate()
     if template.pod_spec is not None and template.pod_spec.termination_grace_period_seconds is None:
         template.pod_spec.termination_grace_period_seconds = needed
     return template
+
+
+overrides.install()
