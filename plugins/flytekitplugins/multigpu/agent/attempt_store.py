@@ -71,6 +71,11 @@ class AttemptStore:
     async def final_verdict(self) -> Verdict | None:
         return _parse(Verdict, await self._storage.call("read", self.uri(VERDICT), timeout=self._timeout))
 
+    async def verdict(self) -> Verdict | None:
+        """Final or provisional."""
+        final = await self.final_verdict()
+        return final or (record.verdict if (record := await self.lead()) else None)
+
     async def propose(self, proposal: Verdict) -> Verdict:
         """Returns the final verdict that stands. One try, for a proposal that an outage would make stale."""
         return _parse(Verdict, await self._storage.call("create", self.uri(VERDICT), _text(proposal))) or proposal

@@ -131,7 +131,7 @@ class Checkpointing(Service):
         """An error that was stored at SIGTERM does not yet say how to go on from the save that followed."""
         with contextlib.suppress(StoreError):
             if (verdict := await self.pod.attempt_store.verdict()) and verdict.failure:
-                await self.pod.attempt_store.publish(verdict)
+                await self.pod.attempt_store.settle(verdict)
 
     async def _note(self, uri: str, text: str) -> None:
         with contextlib.suppress(StoreError):
