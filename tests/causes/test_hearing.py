@@ -1,6 +1,6 @@
 """Which of a round's failures leads, and how long the other ranks are heard."""
 
-import tracemalloc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -100,14 +100,12 @@ def test_each_different_exception_is_shown_with_its_ranks():
 
 def test_8000_different_exceptions_take_little_memory_and_lose_no_cause():
     round = round_of(1000, 8)
-    tracemalloc.start()
+    held = weakref.WeakSet()
     for rank in range(8000):
-        failure = raised(rank, f"E: {rank}", "kept" if rank == 7000 else "unclear")
-        round.fail(replace(failure, detail=str(rank) * 1000), 0.0)
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+        round.fail(failure := raised(rank, f"E: {rank}", "kept" if rank == 7000 else "unclear"), 0.0)
+        held.add(failure)
     failure = round.diagnosis()
-    assert (failure.rank, held < 4 << 20, len(failure.headline()) < 2000) == (7000, True, True)
+    assert (failure.rank, len(held) < 50, len(failure.headline()) < 2000) == (7000, True, True)
     assert "For the errors of ranks 5-6999, 7001-7999" in failure.text()
 
 

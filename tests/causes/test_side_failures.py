@@ -16,7 +16,7 @@ from flytekitplugins.multigpu.protocol.messages import PodAssignment
 PROGRAM = """
 import concurrent.futures, contextlib, multiprocessing, os, pathlib, queue, resource, signal, sys, threading, time
 
-def fail(*handovers):
+def fail(handover=None):
     raise LookupError("no label")
 
 def run(worker):
@@ -86,7 +86,7 @@ with contextlib.suppress(LookupError), multiprocessing.Pool(1) as pool:
 
 @pytest.mark.parametrize(("arguments", "hands_over"), [("[]", False), ("[queue.Queue()]", True)])
 def test_a_thread_that_nothing_can_wait_for_is_told_apart(arguments, hands_over, tmp_path):
-    code = f"run(threading.Thread(target=lambda *a: (lambda q=None: fail())(*a), args={arguments}))"
+    code = f"run(threading.Thread(target=fail, args={arguments}))"
     assert [failure.hands_over for failure in written_by(code, tmp_path)] == [hands_over]
 
 

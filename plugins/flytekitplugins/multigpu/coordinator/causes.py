@@ -28,6 +28,13 @@ class _Group:
     order: int
     ranks: set[int] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.message = self.failure.summary.partition(": ")[2] if self.failure.provenance else ""
+
+    def quotes(self, other: _Group) -> bool:
+        quote = other.message
+        return len(quote) >= _SHORTEST_QUOTE and quote in self.message and not self.message.startswith(quote)
+
 
 class Causes:
     def __init__(self, world_size: int) -> None:
@@ -60,10 +67,10 @@ class Causes:
             group.ranks.add(failure.rank)
         if failure.provenance == "unclear":
             self._raised_at[hash(failure.location)] += 1
-        if len(self._groups) > _MOST_KEPT:
-            weakest = min(self._groups, key=lambda key: self._strength(self._groups[key]))
-            self._dropped |= self._groups.pop(weakest).ranks
-        self._leading = max(self._groups.values(), key=self._strength)
+        ranked = sorted(self._groups.values(), key=self._strength)
+        if len(ranked) > _MOST_KEPT:
+            self._dropped |= self._groups.pop(_key(ranked[0].failure)).ranks
+        self._leading = ranked[-1]
 
     def timeouts(self) -> list[tuple[Failure, set[int]]]:
         """Where ranks gave up waiting."""
@@ -98,7 +105,7 @@ class Causes:
         """An exception that repeats another's message, with words around it, passes that one on."""
         for old in self._groups.values():
             for quoting, quoted in ((new, old), (old, new)):
-                if quoting.weight == _RAISED and quoted.failure.provenance and _quotes(quoting.failure, quoted.failure):
+                if quoting.weight == _RAISED and quoting.quotes(quoted):
                     quoting.weight = _TOLD
 
     def _strength(self, group: _Group) -> tuple[int, int, bool, int]:
@@ -117,8 +124,3 @@ def _key(failure: Failure) -> tuple[object, ...]:
 def _preference(failure: Failure) -> tuple[int, bool, int]:
     """Among equal exceptions. The lowest rank is the same in every round, which shows a repeat for what it is."""
     return _WEIGHTS.get(failure.provenance, _LATE), failure.rank in failure.blames, -(failure.rank or 0)
-
-
-def _quotes(outer: Failure, inner: Failure) -> bool:
-    text, quote = (failure.summary.partition(": ")[2] for failure in (outer, inner))
-    return len(quote) >= _SHORTEST_QUOTE and quote in text and not text.startswith(quote)
