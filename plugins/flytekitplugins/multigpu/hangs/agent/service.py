@@ -20,7 +20,6 @@ from ..core.rank_messages import (
     ANSWERS,
     BEAT_VARIABLE,
     BUFFER_VARIABLES,
-    COLLECTIVE_CHOSEN_VARIABLE,
     DUMPS,
     OUT_OF_THE_WAY,
     GroupJoined,
@@ -68,8 +67,6 @@ class Watching(Service):
         if launcher == "horovod":
             # Its 30 s cover the rendezvous too, and any rank that is frozen for that long.
             defaults["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(OUT_OF_THE_WAY)
-        if self.pod.settings.job.timeouts.collective is not None:
-            defaults[COLLECTIVE_CHOSEN_VARIABLE] = "1"
         unset = {name: value for name, value in defaults.items() if name not in os.environ}
         return {**unset, BEAT_VARIABLE: str(self.pod.settings.beat_interval)}
 

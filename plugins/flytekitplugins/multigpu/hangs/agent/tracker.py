@@ -110,7 +110,8 @@ class RankTracker:
     def state(self, now: float) -> RankState:
         condition = self._condition(now)
         # What a silent rank last said may be long over, and its CPU time real work.
-        waits = self.status.waits if condition in ("running", "returned") else ()
+        holds = condition in ("running", "returned") or (condition == "silent" and self.status.may_block)
+        waits = self.status.waits if holds else ()
         spins = any(wait.spins for wait in waits) and not self.status.runs_on
         worked_at = self._worked_without_spinning_at if spins else self._worked_at
         sections = [Section(section.name, section.timeout, now - since) for section, since in self.sections.items()]
@@ -132,6 +133,7 @@ class RankTracker:
             section=max(sections, key=lambda section: section.timeout - section.age, default=None),
             collectives=self._collectives(),
             work=work,
+            side_still=self.status.side_still + now - (self._heard_at or now) if waits else math.inf,
         )
 
     def _condition(self, now: float) -> Condition:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -15,8 +15,8 @@ Cause = Literal["absent", "working", "mismatch", "network", "idle", "section"]
 TimeoutName = Literal["startup", "hang", "collective", "idle", "section"]
 
 _WARNING_WITHOUT_TIMEOUT = 900.0
-# So that the error is a diagnosis, and not a bystander's timeout.
-_AHEAD_OF_TORCH = 10.0
+# So that the error is a diagnosis, and not a bystander's timeout. In seconds, and at most this share of the timeout.
+_AHEAD_OF_TORCH, _SHARE_AHEAD = 10.0, 0.02
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class HangFinding:
     wait: Wait | None = None
     waited: float = 0.0
     section_rank: int | None = None
+    own_timeout: float = 0.0
+    """The timeout in the code, if that has replaced the named limit."""
 
     @property
     def overdue(self) -> bool:
@@ -57,24 +59,39 @@ class _SharedWait:
         return min(self.waits.values(), key=lambda wait: wait.number)
 
     @property
+    def allowance(self) -> float:
+        return max(wait.allowance for wait in self.waits.values())
+
+    @property
     def may_be_queued(self) -> list[int]:
         """With nobody missing, the members on whose GPU it may stand in line behind another group's operation."""
         return [] if self.blockers else [rank for rank, wait in self.waits.items() if wait.spins == "gpu"]
 
 
-def assess(states: Sequence[RankState], timeouts: ResolvedTimeouts) -> HangFinding | None:
-    """`states` is indexed by rank. Takes time in proportion to the ranks and the members of the groups they wait in."""
+def assess(states: Sequence[RankState], timeouts: ResolvedTimeouts, chosen: Collection[str] = ()) -> HangFinding | None:
+    """`states` is indexed by rank, and `chosen` names the limits that the task itself has set.
+
+    Takes time in proportion to the ranks and the members of the groups they wait in.
+    """
     if all(state.condition == "finished" for state in states):
         return None
-    return _Analysis(states, timeouts).finding()
+    aside = {state.rank for state in states if state.side_still < math.inf}
+    own = [replace(state, waits=()) if state.rank in aside else state for state in states]
+    finding = _Analysis(own, timeouts, chosen).finding()
+    if not aside or (finding.wait and finding.overdue):
+        return finding
+    # Training may run in a side thread. Its waits can show a hang, but a heartbeat's must not excuse one.
+    sided = [replace(state, still=min(state.still, state.side_still)) for state in states]
+    return max(_Analysis(sided, timeouts, chosen).finding(), finding, key=lambda f: (f.overdue, f.worrying))
 
 
 class _Analysis:
     """In the lead's coordinator: works out who waits for whom, from one set of rank states."""
 
-    def __init__(self, states: Sequence[RankState], timeouts: ResolvedTimeouts) -> None:
+    def __init__(self, states: Sequence[RankState], timeouts: ResolvedTimeouts, chosen: Collection[str]) -> None:
         self._states = states
         self._timeouts = timeouts
+        self._chosen = chosen
         self._since_section = min((s.since_section for s in states if not s.section), default=math.inf)
         self._since_lone_work = min(state.since_lone_work for state in states)
         self._shared_waits_of: dict[int, list[_SharedWait]] = defaultdict(list)
@@ -112,6 +129,10 @@ class _Analysis:
         for shared in self._shared_waits:
             for rank in shared.may_be_queued:
                 blocked_by[rank].append(shared)
+        # A rank that waits within its author's timeout is as good as at work, for those who wait for it in turn.
+        patient = {s for s in self._shared_waits if self._limit("hang", s) > self._timeouts.hang}
+        excused = {rank for shared in patient for rank in shared.waits}
+        sources.append((0.0, [shared for rank in excused for shared in blocked_by[rank] if shared not in patient]))
         for quiet, reached in sorted(sources, key=lambda source: source[0]):
             while reached:
                 if (shared := reached.pop()).quiet > quiet:
@@ -150,7 +171,14 @@ class _Analysis:
             tuple(sorted(waiters)),
             blocked.first,
             shared.waited,
+            own_timeout=shared.allowance if timeout == _ahead_of(shared.allowance) else 0.0,
         )
+
+    def _limit(self, name: Literal["startup", "hang", "collective"], shared: _SharedWait) -> float:
+        """A longer timeout in the code replaces a limit that the task has not set."""
+        limit: float = getattr(self._timeouts, name)
+        is_replaced = name not in self._chosen and any(wait.is_authors for wait in shared.waits.values())
+        return max(limit, _ahead_of(shared.allowance)) if is_replaced else limit
 
     def _warn_at(self, timeout: float) -> float:
         return min(timeout / 2, self._timeouts.hang, _WARNING_WITHOUT_TIMEOUT)
@@ -162,11 +190,12 @@ class _Analysis:
         for shared in self._shared_waits:
             joining = shared.first.kind == "join" and gone.isdisjoint(shared.blockers)
             if joining or (unjoined and self._depends_on(shared, unjoined)):
-                head_start = max(0.0, timeouts.startup - timeouts.hang)
-                yield "startup", timeouts.startup, min(shared.waited, shared.quiet + head_start), shared
-                yield "startup", max(timeouts.startup, timeouts.collective), shared.waited, shared
+                startup = self._limit("startup", shared)
+                head_start = max(0.0, startup - timeouts.hang)
+                yield "startup", startup, min(shared.waited, shared.quiet + head_start), shared
+                yield "startup", max(startup, self._limit("collective", shared)), shared.waited, shared
                 continue
-            yield "hang", timeouts.hang, shared.quiet, shared
+            yield "hang", self._limit("hang", shared), shared.quiet, shared
             # With equal limits, the moment that it takes to see idleness must not turn a hang into the other kind.
             if self._is_active(shared) or timeouts.hang > timeouts.collective:
                 timeout, waited = min(self._timeouts_of(shared), key=lambda each: each[0] - each[1])
@@ -174,7 +203,8 @@ class _Analysis:
 
     def _timeouts_of(self, shared: _SharedWait) -> Iterator[tuple[float, float]]:
         for rank, wait in shared.waits.items():
-            timeout = max(self._timeouts.collective, wait.allowance - _AHEAD_OF_TORCH)
+            allowance = wait.allowance if "collective" not in self._chosen or wait.allowance == math.inf else 0.0
+            timeout = max(self._timeouts.collective, _ahead_of(allowance))
             yield timeout, min(self._states[rank].still, self._since_section)
 
     def _depends_on(self, shared: _SharedWait, ranks: set[int]) -> bool:
@@ -222,6 +252,8 @@ class _Analysis:
                 if first.kind == "transfer":
                     return "mismatch", set(shared.waits), shared
                 return "network", set(shared.waits), shared
+        if pair := _matched_transfer(reached):
+            return "network", pair, start
         return "mismatch", _minority({r: w for shared in reached for r, w in shared.waits.items()}), start
 
     def _working(self, missed: dict[int, _SharedWait], ends: set[int], shared: _SharedWait) -> set[int]:
@@ -250,6 +282,17 @@ class _Analysis:
         if ordinary.cause == "idle":
             return replace(finding, cause="section", culprits=tuple(r for _, _, r in inside), section_rank=rank)
         return replace(finding, waited=lasted, section_rank=rank)
+
+
+def _ahead_of(timeout: float) -> float:
+    return timeout - min(_AHEAD_OF_TORCH, _SHARE_AHEAD * timeout)
+
+
+def _matched_transfer(shared_waits: list[_SharedWait]) -> set[int]:
+    """Two ranks of which one sends what the other receives."""
+    waits = {(str(r), w.operation, w.members) for s in shared_waits for r, w in s.waits.items() if w.kind == "transfer"}
+    sends = sorted((rank, peer) for rank, operation, peer in waits if operation == "send")
+    return next(({int(rank), int(peer)} for rank, peer in sends if (peer, "recv", rank) in waits), set())
 
 
 def _minority(waits: dict[int, Wait]) -> set[int]:

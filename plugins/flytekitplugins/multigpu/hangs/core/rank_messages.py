@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from dataclasses import dataclass, field
 
@@ -22,7 +23,6 @@ ANSWERS = "answers"
 STACK_SIGNAL = signal.SIGURG
 BEAT_VARIABLE = "_FLYTE_MULTIGPU_BEAT"
 BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-COLLECTIVE_CHOSEN_VARIABLE = "_FLYTE_MULTIGPU_COLLECTIVE_CHOSEN"
 # As long as a library's limit can be: the c10d store counts milliseconds in 32 bits.
 OUT_OF_THE_WAY = 20 * 86400
 
@@ -30,7 +30,7 @@ OUT_OF_THE_WAY = 20 * 86400
 @dataclass(frozen=True)
 class RankStatus(Message):
     moves: int = 0
-    """Changes whenever a collective, a send or a receive begins or ends."""
+    """Changes whenever one of the task's own collectives, sends or receives begins, ends or moves bytes."""
     returned: bool = False
     waits: tuple[Wait, ...] = ()
     runs_on: bool = False
@@ -42,6 +42,10 @@ class RankStatus(Message):
     uses_cuda: bool = False
     callers: tuple[int, ...] = ()
     """The processes whose calls to remote services it waits for."""
+    side_still: float = math.inf
+    """As in RankState."""
+    may_block: bool = False
+    """The reporter is about to ask CUDA for the state of events. While that blocks, the waits still hold."""
 
 
 @dataclass(frozen=True)

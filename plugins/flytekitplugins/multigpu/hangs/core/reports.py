@@ -54,6 +54,8 @@ class Wait:
     """Horovod pairs operations by their names, torch by their order."""
     allowance: float = 0.0
     """How long the code itself has said that it may wait for ranks that work."""
+    is_authors: bool = False
+    """Whether the task's author said so, and not a library. Then it holds for idle ranks too."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class RankState:
     collectives: int = 0
     work: str = ""
     """What its last work was."""
+    side_still: float = math.inf
+    """Finite if `waits` are those of a thread that the main thread does not wait for: the seconds since that moved."""
 
 
 @dataclass(frozen=True)

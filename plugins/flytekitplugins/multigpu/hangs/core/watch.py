@@ -93,7 +93,7 @@ class HangWatch:
             return self._request_states(now)
         if now < self._next_look:
             return []
-        finding = assess(self._expected_at(now), self._settings.timeouts)
+        finding = self._assess(self._expected_at(now))
         self.missed = finding.culprits if finding and finding.cause in ("absent", "working") else ()
         self._next_look = now + min(len(self._states) / _RANKS_PER_SECOND, self._time_to_next_mark(finding))
         if finding is None or not finding.worrying:
@@ -102,6 +102,9 @@ class HangWatch:
                 self._told.clear()
             return []
         return self._request_states(now) if self._news(finding) else []
+
+    def _assess(self, states: list[RankState]) -> HangFinding | None:
+        return assess(states, self._settings.timeouts, self._settings.job.timeouts.explicit())
 
     def _time_to_next_mark(self, finding: HangFinding | None) -> float:
         if finding is None or finding.overdue:
@@ -135,6 +138,7 @@ class HangWatch:
             state,
             still=state.still + stalled,
             quiet=state.quiet + stalled,
+            side_still=state.side_still + stalled,
             since_lone_work=state.since_lone_work + by,
             since_section=state.since_section + by,
             section=section,
@@ -156,7 +160,7 @@ class HangWatch:
         scene = Scene(tuple(self._assignments.values()), self._states, request.stacks, request.unheard)
         actions: list[Action] = [Send(index, Overview(scene.overview())) for index in sorted(self._askers)]
         self._askers.clear()
-        finding = None if request.unheard else assess(self._states, timeouts)
+        finding = None if request.unheard else self._assess(self._states)
         if finding and finding.overdue and self._news(finding):
             lasted = max(finding.lasted, finding.waited)
             actions.append(Stalled(scene.failure(finding), finding.culprits, finding.waiters, lasted))

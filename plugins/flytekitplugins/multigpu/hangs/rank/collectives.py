@@ -21,6 +21,9 @@ class Meetings:
     def leave(self, group: str, count: int) -> None:
         self._passed[group] = self._passed[group][0], count
 
+    def has_met(self, group: str) -> bool:
+        return group in self._passed
+
     def corrected(self, counts: dict[str, int]) -> dict[str, int]:
         passed = {group: self._passed.get(group, (0, 0)) for group in counts}
         return {g: (number << 40) + (0 if base is None else counts[g] - base) for g, (number, base) in passed.items()}

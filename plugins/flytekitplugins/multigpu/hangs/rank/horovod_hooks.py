@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from ..core.reports import WORLD, Wait, pack_ranks
 from . import collectives, pace
-from .progress import Progress
+from .progress import Progress, ThreadWait
+from .task_threads import TaskThreads
+from .traffic import Traffic
 
 MOST_FRUITLESS_RESETS = 3
 MOST_RESETS = 100
@@ -39,9 +43,10 @@ class HorovodHooks:
         self._process_sets: dict[int, str] = {}
         self._submitted: dict[int, int] = {}
         self._pending: dict[int, tuple[str, tuple[Any, ...], int, int]] = {}
-        self._awaited: dict[int, int] = {}
+        self._awaited: dict[threading.Thread, int] = {}
+        self._submissions: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
+        self._traffic = Traffic()
         self._meetings = collectives.Meetings()
-        self._moves = 0
         self._last_error: BaseException | None = None
 
     def hook_joining(self, basics: Any) -> None:
@@ -52,8 +57,9 @@ class HorovodHooks:
             if self not in progress.sources or any(name in sys.modules for name in _UNWATCHED_FRAMEWORKS):
                 self._leave_stalls_to_horovod()
             # Its rendezvous polls over HTTP. A later call follows a reset, or is a repeat that returns at once.
-            with progress.forming(Wait("call" if progress.joined else "join", "hvd.init", spins="cpu")):
+            with progress.forming(Wait("call" if progress.joined else "join", "hvd.init", spins="cpu")) as made:
                 result = initialise(horovod, *args, **kwargs)
+            self._traffic.sockets = {**self._traffic.sockets, **made.sockets}
             progress.optional("name Horovod's process sets", self._learn_process_sets)(horovod)
             return result
 
@@ -61,8 +67,9 @@ class HorovodHooks:
         add = basics.HorovodBasics._add_process_set_impl
 
         def add_process_set(horovod: Any, ranks: Any) -> Any:
-            with progress.forming(Wait("call", "add_process_set", spins="cpu")):
+            with progress.forming(Wait("call", "add_process_set", spins="cpu")) as made:
                 identifier = add(horovod, ranks)
+            self._traffic.sockets = {**self._traffic.sockets, **made.sockets}
             if identifier is not None:
                 self._process_sets[identifier] = pack_ranks(ranks)
             return identifier
@@ -84,15 +91,16 @@ class HorovodHooks:
         wait_and_clear, reset = library.horovod_torch_wait_and_clear, library.horovod_torch_reset
 
         def watched_wait(handle: int) -> None:
-            thread = threading.get_ident()
+            thread = threading.current_thread()
             self._awaited[thread] = handle
+            self._progress.moved.add(thread)
             shared_counts[0] += 1
             try:
                 wait_and_clear(handle)
             finally:
                 del self._awaited[thread]
                 self._pending.pop(handle, None)
-                self._moves += 1
+                self._progress.moved.add(thread)
 
         pace.count_as_waiting(watched_wait.__code__)
 
@@ -120,7 +128,9 @@ class HorovodHooks:
                     self._meetings.enter(label)
                     self._meetings.leave(label, count)
             self._pending[handle] = (operation, args, process_set, number)
-            self._moves += 1
+            self._progress.moved.add(thread := threading.current_thread())
+            self._submissions[thread] = self._submissions.get(thread, 0) + 1
+            self._traffic.operations += 1
             return handle
 
         return record
@@ -131,12 +141,14 @@ class HorovodHooks:
     def _begun_by_set(self) -> dict[str, int]:
         return self._meetings.corrected(self._counts())
 
-    def moves(self) -> int:
-        return self._moves
+    def count(self, task: TaskThreads) -> None:
+        """Any thread may use the global process set, so the one that has used it most is taken to train."""
+        with contextlib.suppress(ValueError, RuntimeError):  # None has, or a new one does just now.
+            self._progress.training_thread = max(self._submissions.items(), key=lambda item: item[1])[0]
 
-    def standing(self) -> tuple[list[Wait], dict[str, int]]:
+    def standing(self, matters: Callable[[threading.Thread | None], bool]) -> tuple[list[ThreadWait], dict[str, int]]:
         waits = []
-        for handle in self._awaited.copy().values():
+        for thread, handle in self._awaited.copy().items():
             operation, args, process_set, number = self._pending.get(handle, ("an operation", (), 0, 0))
             names = [argument.decode(errors="replace")[:100] for argument in args if isinstance(argument, bytes)]
             operation += f" {names[0]!r}" if names else ""
@@ -144,10 +156,9 @@ class HorovodHooks:
             # A rank in `hvd.join` takes part in the others' collectives, for as long as they have data.
             allowance = math.inf if operation == "join" else 0.0
             label = _label(process_set)
-            waits.append(
-                Wait("collective", operation, label, members, number, "cpu", by_name=True, allowance=allowance)
-            )
-        return waits, {_label(process_set): count for process_set, count in self._submitted.copy().items()}
+            wait = Wait("collective", operation, label, members, number, "cpu", by_name=True, allowance=allowance)
+            waits.append(ThreadWait(thread, wait, self._traffic))
+        return [each for each in waits if matters(each.thread)], self._counts()
 
     def hook_resets(self, elastic: Any) -> None:
         """`@hvd.elastic.run` answers every HorovodInternalError, a shape mismatch too, by starting over."""

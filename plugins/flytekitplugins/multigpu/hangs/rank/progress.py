@@ -8,6 +8,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,16 +16,26 @@ from ...protocol.rank_messages import RankAssignment
 from ...system.child import Channel
 from ..core.rank_messages import COUNTS_FILE, OUT_OF_THE_WAY, GroupJoined, WatchNotice
 from ..core.reports import Wait
+from .task_threads import TaskThreads
+from .traffic import Traffic
+
+
+@dataclass(frozen=True)
+class ThreadWait:
+    thread: threading.Thread | None
+    """None if native code began the operation."""
+    wait: Wait
+    traffic: Traffic | None = None
 
 
 class ProgressSource(Protocol):
     """One library's view of the rank. Called from the reporter's thread."""
 
-    def moves(self) -> int:
-        """Cheap, and different after any progress."""
+    def count(self, task: TaskThreads) -> None:
+        """Cheap. Adds to `Progress.moved` what only the library's own counters show."""
 
-    def standing(self) -> tuple[list[Wait], dict[str, int]]:
-        """What the rank waits for, and how many collectives it has begun in each group."""
+    def standing(self, matters: Callable[[threading.Thread | None], bool]) -> tuple[list[ThreadWait], dict[str, int]]:
+        """What the threads that matter wait for, and how many collectives the rank has begun in each group."""
 
 
 class Progress:
@@ -37,8 +48,14 @@ class Progress:
         self._said: set[str] = set()
         self.sources: list[ProgressSource] = []
         self.joined = False
-        self.blocked: dict[int, Wait] = {}
+        self.blocked: dict[int, ThreadWait] = {}
         """By thread."""
+        self.moved: set[threading.Thread | None] = set()
+        """The threads that have begun or ended an operation since the last look."""
+        self.training_thread: threading.Thread | None = None
+        """The likeliest to train, in case the main thread only looks on."""
+        self.calls_that_may_block: list[Callable[[], None]] = []
+        """For the reporter to make, once it has told the agent what it knows without them."""
         self.events = 0
         """Progress that no library counts."""
         with Path(assignment.directory, COUNTS_FILE).open("w+b") as file:
@@ -74,26 +91,32 @@ class Progress:
 
         return attempt
 
+    def waiting(self, wait: Wait) -> contextlib.AbstractContextManager[None]:
+        return self.blocked_in(ThreadWait(threading.current_thread(), wait))
+
     @contextlib.contextmanager
-    def waiting(self, wait: Wait) -> Iterator[None]:
-        thread = threading.get_ident()
-        outer = self.blocked.setdefault(thread, wait)
-        self.events += 1
+    def blocked_in(self, wait: ThreadWait) -> Iterator[None]:
+        ident = threading.get_ident()
+        outer = self.blocked.setdefault(ident, wait)
+        self.moved.add(wait.thread)
         try:
             yield
         finally:
-            self.events += 1
+            self.moved.add(wait.thread)
             if outer is wait:
-                del self.blocked[thread]
+                del self.blocked[ident]
 
     @contextlib.contextmanager
-    def forming(self, wait: Wait) -> Iterator[None]:
+    def forming(self, wait: Wait) -> Iterator[Traffic]:
         """Around the making of a group, whose new threads and sockets belong to the library."""
-        threads, sockets = _native_threads(), _sockets()
-        with self.waiting(wait):
-            yield
+        threads, sockets, traffic = _native_threads(), _sockets(), Traffic()
+        if wait.kind == "join":
+            self.training_thread = threading.current_thread()
+        with self.blocked_in(ThreadWait(None if wait.kind == "join" else threading.current_thread(), wait)):
+            yield traffic
         self.joined = True
-        self._channel.send(GroupJoined(tuple(_native_threads() - threads), tuple(_sockets() - sockets)))
+        traffic.sockets = {inode: fd for inode, fd in _sockets().items() if inode not in sockets}
+        self._channel.send(GroupJoined(tuple(_native_threads() - threads), tuple(traffic.sockets)))
 
 
 def _listing(directory: str) -> set[int]:
@@ -107,10 +130,11 @@ def _native_threads() -> set[int]:
     return _listing("/proc/self/task") - {thread.native_id or 0 for thread in threading.enumerate()}
 
 
-def _sockets() -> set[int]:
-    inodes = set()
+def _sockets() -> dict[int, int]:
+    """Descriptors, by inode."""
+    sockets = {}
     for fd in _listing("/proc/self/fd"):
         with contextlib.suppress(OSError):
             if stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
-                inodes.add(status.st_ino)
-    return inodes
+                sockets[status.st_ino] = fd
+    return sockets

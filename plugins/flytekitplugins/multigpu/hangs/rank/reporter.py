@@ -9,14 +9,16 @@ import os
 import select
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from ...system import thread_frames
 from ...system.child import Channel
 from ..core.rank_messages import BEAT_VARIABLE, COUNTS_WANTED, DOORBELL, CollectivesBegun, RankStatus, ReporterStarted
-from ..core.reports import Wait, settle_time
+from ..core.reports import settle_time
 from . import answers, collectives, pace, stacks
-from .progress import Progress, ProgressSource
+from .progress import Progress
+from .standstill import Standstill
 
 _MOST_WAITS = 16
 
@@ -32,7 +34,7 @@ class Reporter(threading.Thread):
         self._settle = settle_time(progress.assignment.timeouts)
         os.mkfifo(directory / DOORBELL, 0o600)
         self._doorbell = os.open(directory / DOORBELL, os.O_RDWR | os.O_NONBLOCK)
-        self._moves, self._moved_at = 0, time.monotonic()
+        self._standstill = Standstill(progress, self._settle, time.monotonic())
         self._returned = False
         self._place: object = None
         self._ran_on_at = -math.inf
@@ -54,6 +56,11 @@ class Reporter(threading.Thread):
             while True:
                 with self._looking:
                     status = self._look(with_stacks=rang)
+                    if calls := self._progress.calls_that_may_block:
+                        self._channel.send(replace(status, may_block=True))
+                        while calls:
+                            self._progress.optional("see what ranks wait for", calls.pop())()
+                        status = self._look(with_stacks=rang)
                 self._channel.send(status)
                 rang = self._pause(bell)
 
@@ -71,35 +78,18 @@ class Reporter(threading.Thread):
 
     def _look(self, *, with_stacks: bool) -> RankStatus:
         progress, now = self._progress, time.monotonic()
-        counts: list[int] = []
-        waits: list[Wait] = []
-        entered: dict[str, int] = {}
-
-        def count(source: ProgressSource) -> None:
-            counts.append(source.moves())
-
-        def ask(source: ProgressSource) -> None:
-            own_waits, own_entered = source.standing()
-            waits.extend(own_waits)
-            entered.update(own_entered)
-
-        for source in list(progress.sources):
-            progress.optional("count collectives", count)(source)
-        if (moves := progress.events + sum(counts)) != self._moves:
-            self._moves, self._moved_at = moves, now
-        elif now - self._moved_at >= self._settle / 2:
-            for source in list(progress.sources):
-                progress.optional("see what ranks wait for", ask)(source)
-            waits = list(progress.blocked.copy().values()) + waits
-            # What only the stack shows is the same wait again, if anything else shows one.
-            waits = [wait for wait in waits if wait.kind != "call"] or waits
-        dump = stacks.of_all_threads() if with_stacks else None
-        runs_on = self._runs_on(now, has_waits=bool(waits))
-        waiting = pace.is_waiting() if progress.joined else None
-        kept = tuple(waits[:_MOST_WAITS])
-        callers = self._callers.look() if now - self._moved_at >= self._settle / 2 else ()
+        standing = self._standstill.look(now)
         return RankStatus(
-            moves, self._returned, kept, runs_on, entered, dump, waiting, thread_frames.uses_cuda(), callers
+            self._standstill.moves,
+            self._returned,
+            tuple(standing.waits[:_MOST_WAITS]),
+            self._runs_on(now, has_waits=bool(standing.waits)),
+            standing.entered,
+            stacks=stacks.of_all_threads() if with_stacks else None,
+            waiting=pace.is_waiting() if progress.joined else None,
+            uses_cuda=thread_frames.uses_cuda(),
+            callers=self._callers.look() if self._standstill.is_at_rest(now) else (),
+            side_still=standing.side_still,
         )
 
     def _runs_on(self, now: float, *, has_waits: bool) -> bool:

@@ -1,70 +1,77 @@
-"""The one place that reaches into torch.distributed: for its time limits, and for each group's progress."""
+"""Puts together what reaches into torch.distributed: for its time limits, and for each group's progress."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import json
-import os
 import re
 import sys
+import threading
 import traceback
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from datetime import timedelta
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from ...settings.values import format_duration
-from ...system.thread_frames import frames_by_thread
-from ..core.rank_messages import BUFFER_VARIABLES, COLLECTIVE_CHOSEN_VARIABLE, OUT_OF_THE_WAY
-from ..core.reports import WORLD, Wait, pack_ranks
-from . import collectives, pace
-from .progress import Progress
+import wrapt
 
-# Seconds that each passes to torch unasked. The outermost caller decides. Lightning passes torch's own constant.
-_UNASKED = {"transformers": (1800,), "accelerate": (600, 1800), "deepspeed": (1800,)}
-# For the other operations, ranks may rightly pass tensors of different shapes.
-_SAME_SHAPE_EVERYWHERE = ("all_reduce", "broadcast")
-_BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+from ...system.thread_frames import frames_by_thread
+from ..core.reports import Wait
+from . import collectives, library_timeouts, torch_calls
+from .flight_recorders import GlooRecorder, NcclRecorder
+from .progress import Progress, ThreadWait
+from .task_threads import TaskThreads, is_main_or_native
+from .torch_groups import Group, Groups
+from .torch_timeouts import TorchTimeouts, given_seconds, is_authors
+
 _BLOCKING_CALL = re.compile(r"(all_|reduce|broadcast|gather|scatter|i?send|i?recv|batch_)\w*|\w*barrier|split_group")
+_GRAPHS = {"torch.cuda.graphs": "CUDAGraph", "torch.accelerator.graphs": "Graph"}
 
 
 def hooks(progress: Progress) -> dict[str, Callable[[ModuleType], None]]:
-    def install(distributed: ModuleType) -> None:
+    def install(distributed: Any) -> None:
         if distributed.is_available():
-            TorchHooks(progress, distributed).install()
+            native = sys.modules["torch"]._C._distributed_c10d
+            TorchHooks(progress, distributed.distributed_c10d, native).install(distributed)
 
-    return {"torch.distributed": install}
+    return {"torch.distributed": install, "accelerate.utils.dataclasses": library_timeouts.hook_accelerate}
+
+
+@dataclass
+class _Seen:
+    """Of a group, at the last look."""
+
+    sequence: int = 0
+    calls_ended: int = 0
+    is_confirmed: bool = False
 
 
 class TorchHooks:
-    """In a rank: wraps torch.distributed, to set its timeouts and to tell what each group waits for."""
+    """In a rank: tells which threads have moved in torch's groups, and what each waits for."""
 
-    def __init__(self, progress: Progress, distributed: Any) -> None:
+    def __init__(self, progress: Progress, c10d: Any, native: Any) -> None:
         self._progress = progress
-        self._distributed = distributed
-        self._c10d = distributed.distributed_c10d
-        self._native = sys.modules["torch"]._C._distributed_c10d
-        self._foreign = False
-        """Whether the code made a world of its own, whose ranks are not the job's."""
-        self._allowances: dict[str, float] = {}
-        self._transfers: Counter[str] = Counter()
-        self._peers: weakref.WeakKeyDictionary[Any, tuple[str, Any, int | None]] = weakref.WeakKeyDictionary()
-        self._meetings = collectives.Meetings()
-        self._begun = self._settled = 0
-        self._statuses: tuple[dict[str, Any], dict[str, Any]] | None = None
-        self._gloo_waits: list[Wait] | None = None
+        self._c10d = c10d
+        self.groups = Groups(c10d, progress.assignment.world_size)
+        self._gloo, self.nccl = GlooRecorder(native), NcclRecorder(native, progress.calls_that_may_block.append)
+        self._recorders: dict[str, GlooRecorder | NcclRecorder] = {"gloo": self._gloo, "nccl": self.nccl}
+        self.timeouts = TorchTimeouts(progress, c10d, self.groups, self._recorders)
+        self.calls = torch_calls.TorchCalls(progress, native, self.groups)
+        self._seen: weakref.WeakKeyDictionary[Group, _Seen] = weakref.WeakKeyDictionary()
+        self._begun = self._worlds = 0
+        self._was_at_rest = False
 
-    def install(self) -> None:
+    def install(self, distributed: Any) -> None:
+        """In this order, so that torch keeps its timeouts if anything else fails."""
         self._hook_joining()
+        self.calls.install()
+        for module, name in _GRAPHS.items():
+            hook = functools.partial(self._hook_captures, name)
+            wrapt.register_post_import_hook(self._progress.optional("watch CUDA graphs", hook), module)
         self._progress.sources.append(self)
         collectives.counters.append(self._begun_by_group)
-        self._progress.optional("count monitored barriers", self._hook_monitored_barrier)()
-        self._progress.optional("set torch's time limits", self._hook_timeouts)()
-        self._progress.optional("watch torch's sends and receives", self._hook_transfers)()
+        self.timeouts.install(distributed)
 
     def _hook_joining(self) -> None:
         make_group = self._c10d._new_process_group_helper
@@ -72,266 +79,140 @@ class TorchHooks:
 
         @functools.wraps(make_group)
         def make_watched_group(*args: Any, **kwargs: Any) -> Any:
-            if self._foreign or not self._progress.in_rank:
+            if self.groups.foreign or not self._progress.in_rank:
                 return make_group(*args, **kwargs)
-            given = signature.bind(*args, **kwargs).arguments
-            self._allowances[given.get("group_name", "")] = self._allowance(given.get("timeout"))
-            if not self._distributed.is_initialized():
-                wait = Wait("join", "init_process_group")
+            call = signature.bind(*args, **kwargs)
+            given, world = call.arguments, self.groups.world.default_pg
+            operation = "init_process_group" if world is None else "new_group"
+            timeout = given["timeout"] = self.timeouts.choose(given.get("timeout"), given["backend"], operation)
+            allowance: dict[str, Any] = {"allowance": given_seconds(timeout)}
+            allowance["is_authors"] = allowance["allowance"] > 0 and is_authors(timeout)
+            if world is None:
+                self._worlds += 1
+                wait = Wait("join", operation, **allowance)
             else:
                 # With a bound device the group is split off the world's communicator, which takes every rank.
-                splits = getattr(self._c10d._world.default_pg, "bound_device_id", None) is not None
-                members = "" if splits else self._pack(given.get("global_ranks_in_group") or [])
-                wait = Wait("collective", "new_group", f"{given.get('group_name')} (being made)", members)
-                self._note_timeout(given.get("timeout"), "new_group")
-            with self._progress.forming(wait):
-                return make_group(*args, **kwargs)
+                splits = getattr(world, "bound_device_id", None) is not None
+                members = "" if splits else self.groups.pack(given.get("global_ranks_in_group") or [])
+                wait = Wait("collective", operation, f"{given.get('group_name')} (being made)", members, **allowance)
+            first_gloo_id = self._gloo.next_id()
+            with self._progress.forming(wait) as traffic:
+                native, *_ = made = make_group(*call.args, **call.kwargs)
+            if native in self.groups.world.pg_names:
+                self.timeouts.made(group := self.groups.add(native, traffic), timeout)
+                if group.traffic is traffic:  # With a tag, torch may give a group that exists.
+                    group.first_gloo_id = first_gloo_id
+            return made
 
         self._c10d._new_process_group_helper = make_watched_group
 
-    def _hook_timeouts(self) -> None:
-        initialise = self._c10d.init_process_group
-        signature = inspect.signature(initialise)
-        if not callable(self._c10d._get_default_timeout):
-            raise TypeError("_get_default_timeout")
+    def _hook_captures(self, name: str, module: ModuleType) -> None:
+        graph = getattr(module, name)
+        begin, end = graph.capture_begin, graph.capture_end
 
-        @functools.wraps(initialise)
-        def init_process_group(*args: Any, **kwargs: Any) -> Any:
-            call = signature.bind(*args, **kwargs)
-            given, assignment = call.arguments, self._progress.assignment
-            if not self._distributed.is_initialized():
-                self._foreign = given.get("rank", -1) not in (-1, assignment.rank)
-                self._foreign |= given.get("world_size", -1) not in (-1, assignment.world_size)
-            if self._is_unasked(given.get("timeout")):
-                del given["timeout"]
-            self._note_timeout(given.get("timeout"), "init_process_group")
-            return initialise(*call.args, **call.kwargs)
-
-        self._c10d._get_default_timeout = self._default_timeout
-        self._c10d.init_process_group = self._distributed.init_process_group = init_process_group
-
-    def _default_timeout(self, backend: object) -> timedelta:
-        if self._foreign or not self._progress.in_rank:
-            return timedelta(seconds=self._progress.unwatched_timeout)
-        if self._is_recorded(backend):
-            return timedelta(seconds=OUT_OF_THE_WAY)
-        timeout = self._progress.unwatched_timeout
-        self._progress.say(
-            f"torch's flight recorder does not cover the backend {str(backend)!r} here, so torch's own limit "
-            f"ends a hang there, after {format_duration(timeout)}, and slow_section cannot extend it.",
-            warning=True,
-        )
-        return timedelta(seconds=timeout)
-
-    def _is_recorded(self, backend: object) -> bool:
-        names = str(backend).lower().replace("undefined", "gloo")
-        wanted = [name for name in ("gloo", "nccl") if name in names]
-        is_on = next((os.environ[name] for name in BUFFER_VARIABLES if name in os.environ), "") != "0"
-        return bool(wanted) and is_on and all(map(self._recorder, wanted))
-
-    def _allowance(self, timeout: object) -> float:
-        """A timeout that the user chose outranks a `collective` limit that the user did not."""
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else 0.0
-        return 0.0 if seconds == OUT_OF_THE_WAY or COLLECTIVE_CHOSEN_VARIABLE in os.environ else seconds
-
-    def _is_unasked(self, timeout: object) -> bool:
-        if not isinstance(timeout, timedelta):
-            return False
-        callers = [f.f_globals.get("__name__", "").partition(".")[0] for f, _ in traceback.walk_stack(sys._getframe(2))]
-        if callers[0].startswith(("lightning", "pytorch_lightning")):
-            return timeout is self._distributed.constants.default_pg_timeout
-        outermost = None
-        for caller in callers:
-            if caller not in _UNASKED and caller != "functools":
-                break
-            outermost = _UNASKED.get(caller, outermost)
-        return timeout.total_seconds() in (outermost or ())
-
-    def _note_timeout(self, timeout: object, call: str) -> None:
-        if isinstance(timeout, timedelta):
-            seconds = timeout.total_seconds()
-            if seconds < OUT_OF_THE_WAY and seconds != self._progress.unwatched_timeout:
-                self._progress.say(
-                    f"{call} was given a timeout of {format_duration(seconds)}. It stays in force beside the "
-                    "task's limits, and slow_section cannot extend it."
-                )
-
-    def _hook_transfers(self) -> None:
-        """The flight recorder leaves out Gloo's sends and receives."""
-        progress, peers, shared_counts = self._progress, self._peers, self._progress.shared_counts
-        original_wait = self._native.Work.wait
-
-        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            shared_counts[0] += 1
-            if peers and (transfer := peers.pop(self, None)):
-                with progress.waiting(describe(*transfer)):
-                    return original_wait(self, *args, **kwargs)
-            return original_wait(self, *args, **kwargs)
-
-        pace.count_as_waiting(wait.__code__)
-
-        def describe(operation: str, group: Any, peer: int | None) -> Wait:
-            members = self._c10d._world.pg_group_ranks.get(group, {})
-            ends = [rank for rank, place in members.items() if peer in (None, place)]
-            allowance = self._allowances.get(self._c10d._world.pg_names.get(group), 0.0)
-            return Wait("transfer", operation, members=self._pack(ends), allowance=allowance)
-
-        def hook(name: str, operation: str) -> None:
-            original = getattr(self._native.ProcessGroup, name)
-
-            def transfer(group: Any, *args: Any, **kwargs: Any) -> Any:
-                work = original(group, *args, **kwargs)
-                if not self._foreign and group in self._c10d._world.pg_names:
-                    self._transfers[self._c10d._world.pg_names[group]] += 1
-                    if work is not None:  # NCCL gives none within a batch.
-                        peers[work] = (operation, group, args[1] if name == operation and args[1:] else None)
-                return work
-
-            # pybind11 tells a subclass's override from its call to the base by the frame's name.
-            transfer.__code__ = transfer.__code__.replace(co_name=name)
-            setattr(self._native.ProcessGroup, name, transfer)
-
-        for name, operation in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
-            hook(name, operation)
-        self._native.Work.wait = wait
-
-    def moves(self) -> int:
-        begun = sum(self._sequence_number(group) for group, _ in self._groups())
-        shared_counts = self._progress.shared_counts
-        shared_counts[1] = max(shared_counts[1], begun - shared_counts[0] - 1)
-        if begun != self._begun:
-            # The recorders are read only at rest: reading takes no lock, and races with a group's first collective.
-            self._settled += 1
-            self._begun, self._statuses, self._gloo_waits = begun, None, None
-        elif not self._foreign:
-            statuses = (self._read("gloo").get("pg_status", {}), self._read("nccl").get("pg_status", {}))
-            if self._statuses is not None and statuses != self._statuses:
-                self._settled += 1
-                self._gloo_waits = None
-            self._statuses = statuses
-        return self._settled
-
-    def standing(self) -> tuple[list[Wait], dict[str, int]]:
-        gloo, nccl = self._statuses or ({}, {})
-        groups = list(self._groups())
-        entered = {self._label(g, name): self._sequence_number(g) - self._transfers[name] for g, name in groups}
-        if self._gloo_waits is None:
-            self._gloo_waits = self._pending_on_gloo(groups) if any(map(_is_pending, gloo.values())) else []
-        waits = list(self._gloo_waits)
-        on_gpu = False
-        for group, name in groups:
-            if (uid := self._nccl_id(group)) is None:
-                continue
-            on_gpu = True
-            if status := nccl.get(uid):
-                label = self._label(group, name)
-                entered[label] = int(status["last_enqueued_collective"])
-                if _is_pending(status):
-                    # Sends and receives share these counters, which then differ between ranks.
-                    number = 0 if self._transfers[name] else max(0, int(status["last_completed_collective"])) + 1
-                    waits.append(replace(self._wait_in(group, name, "a NCCL operation", number), spins="gpu"))
-            elif self._sequence_number(group) == 1 and self._is_recorded_on_nccl(group):
-                # A first collective is counted before its communicator is made, and recorded after.
-                waits.append(replace(self._wait_in(group, name, "a NCCL operation", 1), spins="cpu"))
-        # Where no counter moves, a busy loop of collectives would look like one long call.
-        if groups and all(self._is_recorded(self._c10d._world.pg_map[group][0]) for group, _ in groups):
-            allowance = max(self._allowances.get(name, 0.0) for _, name in groups)
-            calls = filter(_BLOCKING_CALL.fullmatch, self._calls_in_flight())
-            waits += [Wait("call", call, spins="cpu" if on_gpu else "", allowance=allowance) for call in calls]
-        return waits, entered
-
-    def _begun_by_group(self) -> dict[str, int]:
-        """Sends and receives make a group's counts differ between its ranks."""
-        counts = {name: self._sequence_number(group) for group, name in self._groups() if not self._transfers[name]}
-        return self._meetings.corrected(counts)
-
-    def _hook_monitored_barrier(self) -> None:
-        """Its rank 0 counts a send and a receive for every other rank."""
-        original = self._native.ProcessGroup.monitored_barrier
-
-        def monitored_barrier(group: Any, *args: Any, **kwargs: Any) -> Any:
-            self._meetings.enter(name := self._c10d._world.pg_names.get(group, ""))
+        @functools.wraps(begin)
+        def capture_begin(*args: Any, **kwargs: Any) -> Any:
+            self.nccl.capture_begins(self.groups.current())
             try:
-                return original(group, *args, **kwargs)
+                return begin(*args, **kwargs)
+            except BaseException:
+                self.nccl.capture_ends(self.groups.current())
+                raise
+
+        @functools.wraps(end)
+        def capture_end(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return end(*args, **kwargs)
             finally:
-                self._meetings.leave(name, self._sequence_number(group))
+                self.nccl.capture_ends(self.groups.current())
 
-        self._native.ProcessGroup.monitored_barrier = monitored_barrier
+        graph.capture_begin, graph.capture_end = capture_begin, capture_end
 
-    def _is_recorded_on_nccl(self, group: Any) -> bool:
-        """Not for a group that has Gloo too, whose one collective may have been Gloo's."""
-        return str(self._c10d._world.pg_map[group][0]) == "nccl" and self._is_recorded("nccl")
+    def count(self, task: TaskThreads) -> None:
+        groups, shared_counts = self.groups.current(), self._progress.shared_counts
+        for group in groups:
+            self._count_native_calls(group, groups)
+        shared_counts[1] = max(shared_counts[1], self._begun - shared_counts[0] - 1)
+        # The recorders are read only at rest: reading takes no lock, and races with a group's first collective.
+        is_at_rest = not any(thread in task for thread in self._progress.moved.copy())
+        if is_at_rest:
+            for recorder, own in self._by_recorder(groups):
+                self.timeouts.unless_readable(own, functools.partial(self._count_ends, recorder, own))
+        self._was_at_rest = is_at_rest
 
-    def _wait_in(self, group: Any, name: str, operation: str, number: int) -> Wait:
-        label, allowance = self._label(group, name), self._allowances.get(name, 0.0)
-        return Wait("collective", operation, label, self._members(group), number, allowance=allowance)
+    def _count_native_calls(self, group: Group, groups: list[Group]) -> None:
+        seen, calls_ended = self._seen.setdefault(group, _Seen()), group.calls_ended
+        sequence = max(seen.sequence, sum(map(group.sequence, group.devices)))
+        if sequence != seen.sequence and group.traffic.operations == seen.calls_ended:
+            self._progress.moved.add(None)
+            for other in groups:
+                for use in (other.collectives, *other.transfers.copy().values()):
+                    use.passed = True
+            group.collectives.thread, group.collectives.unclaimed, group.collectives.timeout = None, 0, 0.0
+        self._begun += sequence - seen.sequence
+        seen.sequence, seen.calls_ended = sequence, calls_ended
+        # Only after a few collectives can it show that the recorder is off.
+        if group.is_read is None or (group.is_read and not seen.is_confirmed and group.entered() > 2):
+            seen.is_confirmed = group.entered() > 2
+            self.timeouts.check(group)
 
-    def _pending_on_gloo(self, groups: list[tuple[Any, str]]) -> list[Wait]:
-        """Gloo's collectives can end out of order, so only their entries show what is really pending. Slow."""
-        by_name = {name: group for group, name in groups}
-        waits: dict[str, Wait] = {}
-        for entry in self._read("gloo", entries=True).get("entries", []):
-            name = entry["process_group"][0]
-            if not entry["retired"] and name in by_name and name not in waits:
-                operation = entry["profiling_name"].removeprefix("gloo:")
-                if operation in _SAME_SHAPE_EVERYWHERE and len(entry["input_sizes"]) == 1:
-                    operation += f" of {entry['input_dtypes'][0]}{entry['input_sizes'][0]}"
-                waits[name] = self._wait_in(by_name[name], name, operation, entry["collective_seq_id"])
-        return list(waits.values())
+    def _count_ends(self, recorder: GlooRecorder | NcclRecorder, groups: list[Group]) -> None:
+        """Operations that were begun long ago may still end one by one."""
+        before, recorder.statuses = recorder.statuses, recorder.read()
+        for key, status in recorder.statuses.items():
+            if self._was_at_rest and status != before.get(key):
+                group = recorder.group_of(key, groups)
+                uses = [group.collectives] if group else []
+                if group and recorder is self.nccl and group.transfers:
+                    uses = [use for use in (*uses, *group.transfers.copy().values()) if use.thread]
+                self._progress.moved.update([use.thread for use in uses] or [None])
 
-    def _calls_in_flight(self) -> Iterator[str]:
-        """Shows what no counter does: a monitored barrier, or NCCL making a communicator on first use."""
-        for innermost in frames_by_thread().values():
-            call = None
+    def _by_recorder(self, groups: list[Group]) -> Iterator[tuple[GlooRecorder | NcclRecorder, list[Group]]]:
+        for name, recorder in self._recorders.items():
+            if own := [group for group in groups if group.is_read and name in group.devices]:
+                yield recorder, own
+
+    def standing(self, matters: Callable[[threading.Thread | None], bool]) -> tuple[list[ThreadWait], dict[str, int]]:
+        groups = self.groups.current()
+        waits: list[ThreadWait] = []
+
+        def ask(recorder: GlooRecorder | NcclRecorder, own: list[Group]) -> None:
+            waits.extend(recorder.waits(own, matters))
+
+        for recorder, own in self._by_recorder(groups):
+            self.timeouts.unless_readable(own, functools.partial(ask, recorder, own))
+        # Where some group is not read, the ranks that wait in it would seem to be missing from this call.
+        if groups and all(group.is_read for group in groups):
+            waits += (each for each in self._calls_in_flight(groups) if matters(each.thread))
+        return waits, {group.label: group.entered() for group in groups}
+
+    def _calls_in_flight(self, groups: list[Group]) -> Iterator[ThreadWait]:
+        """Shows what no counter does, such as NCCL making a communicator for a first send."""
+        threads = {thread.ident: thread for thread in threading.enumerate()}
+        spins: Any = "cpu" if any("nccl" in group.devices for group in groups) else ""
+        for ident, innermost in frames_by_thread().items():
+            call = ""
             for frame, _ in traceback.walk_stack(innermost):
                 if frame.f_globals is vars(self._c10d):
                     call = frame.f_code.co_name
                     if call in ("_object_to_tensor", "_tensor_to_object"):
+                        call = ""
                         break
-                elif frame.f_globals is not globals():
-                    if call:
-                        yield call
+                elif frame.f_globals is not vars(torch_calls):
                     break
+            if _BLOCKING_CALL.fullmatch(call):
+                use = self.calls.last_use.get(ident)
+                wait = Wait("call", call, spins=spins, **(use.group.allowance(use) if use else {}))
+                yield ThreadWait(threads.get(ident), wait, use.group.traffic if use else None)
 
-    def _groups(self) -> Iterator[tuple[Any, str]]:
-        return iter(() if self._foreign else self._c10d._world.pg_names.copy().items())
-
-    def _label(self, group: Any, name: str) -> str:
-        if group is self._c10d._world.default_pg:
-            return WORLD
-        description = getattr(group, "group_desc", "undefined")
-        return name if description == "undefined" else f"{name} ({description})"
-
-    def _members(self, group: Any) -> str:
-        return self._pack(list(self._c10d._world.pg_group_ranks.get(group, ())))
-
-    def _pack(self, ranks: list[int]) -> str:
-        return "" if len(ranks) == self._progress.assignment.world_size else pack_ranks(ranks)
-
-    def _sequence_number(self, group: Any) -> int:
-        try:
-            return int(group._get_sequence_number_for_group())
-        except RuntimeError:  # Not every backend has one.
-            return 0
-
-    def _nccl_id(self, group: Any) -> str | None:
-        """The group's key in NCCL's recorder, which means nothing to another rank."""
-        try:
-            return str(group._get_backend(sys.modules["torch"].device("cuda")).uid)
-        except (RuntimeError, AttributeError):
-            return None
-
-    def _recorder(self, backend: str) -> Any:
-        # In this mode there may be no watchdog, which is what marks NCCL's collectives as complete.
-        if backend == "nccl" and any(os.environ.get(name, "0") != "0" for name in _BLOCKING_WAIT_VARIABLES):
-            return None
-        return getattr(self._native, "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json", None)
-
-    def _read(self, backend: str, *, entries: bool = False) -> dict[str, Any]:
-        """Without entries this touches no GPU."""
-        dump = self._recorder(backend)
-        return dict(json.loads(dump(includeCollectives=entries, onlyActive=False))) if dump else {}
-
-
-def _is_pending(status: dict[str, str]) -> bool:
-    return status["last_enqueued_collective"] != status["last_completed_collective"]
+    def _begun_by_group(self) -> dict[str, int]:
+        """Without the groups whose counts differ between ranks: by sends and receives, or by a side thread's pace."""
+        counts = {}
+        for group in self.groups.current():
+            thread = group.collectives.thread
+            is_own = not thread or is_main_or_native(thread) or thread is threading.current_thread()
+            if not group.transfer_count and (is_own or group.is_world):
+                (count,) = group.meetings.corrected({group.name: group.entered()}).values()
+                # Names begin anew with each world.
+                counts[group.name if self._worlds == 1 else f"{group.name} of world {self._worlds}"] = count
+        return counts
