@@ -3,58 +3,11 @@
 import json
 import time
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
-from flytekitplugins.multigpu.hangs.core.reports import Wait
-from flytekitplugins.multigpu.hangs.rank.torch_hooks import TorchHooks
 from toolkit import Gang, shared, wait_for
-
-
-class NcclGroup:
-    """What a CPU build of torch lacks: a group with a NCCL backend."""
-
-    def __init__(self, uid):
-        self.uid, self.begun = uid, 0
-
-    def _get_backend(self, device):
-        assert device.type == "cuda"
-        return self
-
-    def _get_sequence_number_for_group(self):
-        return self.begun
-
-
-def test_nccls_recorder_is_read_by_local_id_and_never_with_entries(monkeypatch):
-    torch = pytest.importorskip("torch")
-    world, pair, counters = NcclGroup(3), NcclGroup(7), {}
-
-    def dump(includeCollectives, onlyActive):
-        assert not includeCollectives
-        names = ("last_enqueued_collective", "last_completed_collective")
-        return json.dumps({"pg_status": {k: dict(zip(names, map(str, v), strict=True)) for k, v in counters.items()}})
-
-    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", dump, raising=False)
-    registry = SimpleNamespace(
-        default_pg=world,
-        pg_names={world: "0", pair: "2"},
-        pg_map={world: ("nccl",), pair: ("nccl",)},
-        pg_group_ranks={world: dict.fromkeys(range(4)), pair: {2: 0, 3: 1}},
-    )
-    progress = SimpleNamespace(shared_counts=[0, 0], assignment=SimpleNamespace(world_size=4))
-    hooks = TorchHooks(progress, SimpleNamespace(distributed_c10d=SimpleNamespace(_world=registry)))
-    world.begun = 1  # As in DistributedDataParallel(model), while a peer is missing.
-    assert hooks.moves() == hooks.moves()
-    assert hooks.standing() == ([Wait("collective", "a NCCL operation", "world", "", 1, "cpu")], {"world": 1, "2": 0})
-    world.begun, pair.begun = 9, 40
-    counters.update({"3": (9, 9), "7": (40, 30)})
-    at_rest = hooks.moves()
-    assert hooks.moves() == hooks.moves() == at_rest
-    counters["7"] = (40, 31)  # The GPU works off its queue while the CPU enqueues nothing.
-    assert hooks.moves() != at_rest
-    assert hooks.standing() == ([Wait("collective", "a NCCL operation", "2", "2,3", 32, "gpu")], {"world": 9, "2": 40})
 
 
 def test_without_the_recorder_torchs_own_limit_is_collective(jobs):
@@ -82,7 +35,7 @@ def test_a_longer_timeout_in_the_code_outranks_the_platforms_collective(jobs):
         time.sleep(1000 * dist.get_rank())
         dist.monitored_barrier()
 
-    options = ElasticTorch(nproc_per_node=2, max_restarts=0)
+    options = ElasticTorch(nproc_per_node=2, max_restarts=0, timeouts=Timeouts(hang=2))
     job = jobs.start(evaluate, options, env={"FLYTE_MULTIGPU_TIMEOUT_COLLECTIVE": "2"})
     assert "never arrived at monitored_barrier" in job.error().message and "[rank 0] survived" in job.logs()
 

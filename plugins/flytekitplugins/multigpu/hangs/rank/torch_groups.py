@@ -69,6 +69,10 @@ class Group:
         """Lower ids in Gloo's recorder belong to older groups, which may have had the same name."""
 
     @property
+    def exists(self) -> bool:
+        return self._native() in self._groups.world.pg_names
+
+    @property
     def is_world(self) -> bool:
         return self._native() is self._groups.world.default_pg
 

@@ -103,7 +103,7 @@ class TorchTimeouts:
 
     def _give_back(self, group: Group, why: object) -> None:
         group.is_read = False
-        if (group.timeout() or OUT_OF_THE_WAY) == OUT_OF_THE_WAY:
+        if group.exists and (group.timeout() or OUT_OF_THE_WAY) == OUT_OF_THE_WAY:
             timeout = group.made_with = self._progress.unwatched_timeout
             group.not_the_authors.add(timeout)
             for name in group.devices:
