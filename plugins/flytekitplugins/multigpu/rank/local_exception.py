@@ -20,6 +20,9 @@ def forget_earlier(assignment: RankAssignment) -> None:
     if file := _file(assignment):
         with contextlib.suppress(OSError):
             file.write_bytes(b"")
+            for earlier in file.parent.glob(f"round-*-rank-{assignment.rank}"):
+                if int(earlier.name.split("-")[1]) < assignment.round:
+                    earlier.unlink()
 
 
 def leave(assignment: RankAssignment, error: BaseException | None, failure: Failure) -> None:

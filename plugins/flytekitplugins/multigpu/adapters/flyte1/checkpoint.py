@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,8 +24,9 @@ from ...checkpoints.core.messages import transfer_timeout
 from ...checkpoints.core.series import FlyteSeries
 from ...checkpoints.core.transfer import Transfer
 from ...checkpoints.rank.session import carry_out
-from ...protocol.messages import Progressed, Resumed
+from ...protocol.messages import AskedForCheckpoint, Progressed, Resumed
 from ...protocol.rank_messages import RankAssignment
+from ...protocol.wire import Message
 from ...sections import slow_section
 from ...storage import blobs
 from ...storage.errors import StoreError
@@ -44,9 +45,7 @@ def install(assignment: RankAssignment, channel: Channel) -> None:
         return
     if not hasattr(entrypoint, "SyncCheckpoint"):
         print("With this flytekit, `current_context().checkpoint` does not follow restarts in place.", file=sys.stderr)
-    entrypoint.SyncCheckpoint = lambda *args, **kwargs: RankCheckpoint(
-        Attempt(*prefixes), assignment, lambda: channel.send(Progressed()), lambda: channel.send(Resumed())
-    )
+    entrypoint.SyncCheckpoint = lambda *args, **kwargs: RankCheckpoint(Attempt(*prefixes), assignment, channel.send)
 
 
 class RankCheckpoint(SyncCheckpoint):
@@ -54,15 +53,15 @@ class RankCheckpoint(SyncCheckpoint):
         self,
         attempt: Attempt,
         assignment: RankAssignment,
-        on_saved: Callable[[], None] = lambda: None,
-        on_restored: Callable[[], None] = lambda: None,
+        tell_agent: Callable[[Message], None] = lambda message: None,
     ) -> None:
         super().__init__(checkpoint_dest=attempt.prefix, checkpoint_src=attempt.previous)
         self._series = FlyteSeries(attempt, assignment.round, assignment.pod, Path(assignment.directory))
         self._assignment = assignment
-        self._on_saved = on_saved
-        self._on_restored = on_restored
+        self._tell_agent = tell_agent
+        self._has_asked = False
         self._saves = 0
+        self._resumed_from: set[tuple[str, str]] | None = None
         self._restored: Path | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -70,6 +69,9 @@ class RankCheckpoint(SyncCheckpoint):
         return RankCheckpoint, (self._series.attempt, self._assignment)
 
     def prev_exists(self) -> bool:
+        if not self._has_asked:
+            self._has_asked = True
+            self._tell_agent(AskedForCheckpoint())
         return self._transfer("look for", lambda each: bool(self._series.usable_pin(each) or self._stock_files()))
 
     def restore(self, path: Path | str | None = None) -> Path | None:
@@ -80,7 +82,7 @@ class RankCheckpoint(SyncCheckpoint):
             raise ValueError(f"A checkpoint is restored into a directory, and {directory} is not one")
         self._transfer("fetch", lambda transfer: self._fetch(directory, transfer))
         self._restored = directory
-        self._on_restored()
+        self._tell_agent(Resumed())
         return directory
 
     def save(self, cp: Path | str | io.BufferedReader) -> None:
@@ -126,11 +128,21 @@ class RankCheckpoint(SyncCheckpoint):
 
             files.in_parallel(send, [(number, path) for number, path in enumerate(found) if path not in stored])
             self._series.complete(name, Listing(tuple(map(stored.__getitem__, found)), str(name), folders=(*folders,)))
-            self._on_saved()
+            if self._is_new(stored.values(), transfer):
+                self._tell_agent(Progressed())
             with contextlib.suppress(StoreError, Unusable):  # The next save tries again.
                 self._series.prune(keep_pin=True)
 
         self._transfer("upload", upload)
+
+    def _is_new(self, saved: Iterable[File], transfer: Transfer) -> bool:
+        """Code that saves what it has just restored, and then crashes, makes no progress."""
+        if self._resumed_from is None:
+            try:
+                self._resumed_from = {(file.path, file.sha256) for file in self._series.pin(transfer).files}
+            except (StoreError, Unusable):
+                return True
+        return not self._resumed_from or any((file.path, file.sha256) not in self._resumed_from for file in saved)
 
     def _stock_files(self) -> list[str]:
         """What the attempt before saved without an agent."""

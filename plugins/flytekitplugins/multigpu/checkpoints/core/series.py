@@ -7,6 +7,7 @@ nothing is deleted because a reader could not use it.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hashlib
 import json
@@ -28,6 +29,9 @@ from .merging import overlay
 from .transfer import Transfer
 
 KEPT = 2
+_ROUNDS_KEPT = 3
+# A save of Flyte's API lists the others only after this share of their number has been added.
+_LISTING_SHARE = 1 / 8
 _LATER_ATTEMPT = "later-attempt"
 _MOST_PROBLEMS_SHOWN = 3
 
@@ -70,7 +74,11 @@ class Series:
                 self._announce()
                 uri = self.uri("pins", f"{self.round}.json")
                 try:
-                    stored = blobs.read(uri) or blobs.create(uri, self._choose(self._places(), transfer).encode())
+                    if not (stored := blobs.read(uri)):
+                        chosen = self._choose(self._places(), transfer)
+                        stored = blobs.create(uri, chosen.encode())
+                        if self.round > _ROUNDS_KEPT and not chosen.failure:
+                            self._forget_old_rounds()
                     self._pin = Listing.decode(stored)
                 except Damaged as error:
                     raise Unusable(f"Pod {self._pod} cannot resume from {uri}: {error}. Check the node") from error
@@ -153,7 +161,7 @@ class Series:
     def prune(self, *, keep_pin: bool) -> None:
         """Deletes only in this attempt: an earlier prefix may be another execution's."""
         pinned = self.pin().manifests
-        obsolete = self._obsolete(self.names())
+        obsolete = self._find_obsolete()
         if not obsolete or self._is_superseded():
             return
         for name in obsolete:
@@ -161,6 +169,22 @@ class Series:
             if not (keep_pin and manifest in pinned):
                 blobs.remove(manifest)
                 blobs.remove_all(self.uri("data", str(name)))
+
+    def _forget_old_rounds(self) -> None:
+        """The newest fence holds off all that an older one does, and the newest pin shows what an older one would."""
+        with contextlib.suppress(StoreError):
+            oldest_saved = min((name.round for name in self.names()), default=0)
+            for folder in ("pins", "fences", "withdrawn", "unclear"):
+                names = {
+                    int(n): name for name in blobs.names(self.uri(folder)) if (n := name.split(".")[0]).isdecimal()
+                }
+                old = sorted(round for round in names if round <= self.round)[:-_ROUNDS_KEPT]
+                for round in old:
+                    if folder in ("pins", "fences") or round < oldest_saved:
+                        blobs.remove(self.uri(folder, names[round]))
+
+    def _find_obsolete(self) -> list[Name]:
+        return self._obsolete(self.names())
 
     def _obsolete(self, complete: list[Name]) -> list[Name]:
         if len(complete) < KEPT:
@@ -217,13 +241,11 @@ class Series:
 
     def _examine(self, prefix: str, names: list[Name], search: _Search) -> Iterator[tuple[Name, Listing, bool]]:
         """Each manifest that can be read, and whether its files are intact."""
-        for name in names:
+        for name, stored, sizes in self._read(prefix, names):
             uri, data = self.uri("manifests", f"{name}.json", prefix=prefix), self.uri("data", str(name), prefix=prefix)
             manifest = None
             try:
-                if (stored := blobs.read(uri)) is None:
-                    continue
-                manifest, sizes = _as_found(Listing.decode(stored), uri, data), blobs.sizes(data)
+                manifest = _as_found(Listing.decode(stored), uri, data)
                 for file in manifest.files:
                     if sizes.get(file.uri.removeprefix(f"{data}/")) != file.size:
                         raise Damaged(f"{file.path!r} is missing or has changed")
@@ -235,6 +257,12 @@ class Series:
                     yield name, manifest, False
             else:
                 yield name, manifest, True
+
+    def _read(self, prefix: str, names: list[Name]) -> Iterator[tuple[Name, bytes, dict[str, int]]]:
+        """Each manifest that is still there, and the sizes of its objects. Mostly the first is all that is needed."""
+        for name in names:
+            if (stored := blobs.read(self.uri("manifests", f"{name}.json", prefix=prefix))) is not None:
+                yield name, stored, blobs.sizes(self.uri("data", str(name), prefix=prefix))
 
     def _test(self, file: File, search: _Search) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -285,10 +313,43 @@ class FlyteSeries(Series):
     def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path) -> None:
         super().__init__(attempt, round, pod, directory)
         self._paths: dict[Name, frozenset[str]] = {}
+        """Of the complete saves that this process knows."""
+        self._known_paths: set[str] = set()
+        self._has_replaced = False
+        self._saves_since_listing = 0
 
     def next_name(self, after: int) -> Name:
-        """Later than every save that is complete, whatever the pods' clocks say, and unlike any under way."""
-        return Name(self.round, 1 + max([after, *(name.era for name in self.names())]), secrets.randbelow(MAX_STEP))
+        """Later than every save that is complete, whatever the pods' clocks say, and unlike any under way.
+
+        There may be thousands of saves, so the highest name leaves a marker, which only a higher one removes.
+        """
+        markers = self.names("newest")
+        name = Name(self.round, 1 + max([after, *(each.era for each in markers)]), secrets.randbelow(MAX_STEP))
+        blobs.write(self.uri("newest", str(name)), b"")
+        with contextlib.suppress(Refused):
+            for marker in markers:
+                if marker < name:
+                    blobs.remove(self.uri("newest", str(marker)))
+        return name
+
+    def complete(self, name: Name, manifest: Listing) -> None:
+        super().complete(name, manifest)
+        self._saves_since_listing += 1
+        self._learn(name, manifest)
+
+    def _learn(self, name: Name, manifest: Listing) -> None:
+        self._paths[name] = paths = frozenset([*(f.path for f in manifest.files), *(f.path for f in manifest.folders)])
+        self._has_replaced |= not paths.isdisjoint(self._known_paths)
+        self._known_paths |= paths
+
+    def _read(self, prefix: str, names: list[Name]) -> Iterator[tuple[Name, bytes, dict[str, int]]]:
+        """All are needed, so they are read together."""
+        stored = blobs.read_many([self.uri("manifests", f"{name}.json", prefix=prefix) for name in names])
+        sizes: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        for path, size in blobs.sizes(self.uri("data", prefix=prefix)).items() if names else ():
+            folder, _, rest = path.partition("/")
+            sizes[folder][rest] = size
+        return ((name, data, sizes[str(name)]) for name, data in zip(names, stored, strict=True) if data is not None)
 
     def _choose_in(self, prefix: str, names: list[Name], search: _Search) -> Listing:
         examined = list(self._examine(prefix, names, search))
@@ -302,20 +363,27 @@ class FlyteSeries(Series):
             return Listing(manifests=sources, failure=failure)
         return Listing(chosen, manifests=sources, folders=tuple({f: f for each in intact for f in each.folders}))
 
-    def _obsolete(self, complete: list[Name]) -> list[Name]:
+    def _find_obsolete(self) -> list[Name]:
+        abandoned = self._list_saves() if self._saves_since_listing >= len(self._paths) * _LISTING_SHARE else []
+        obsolete = []
+        versions: collections.Counter[str] = collections.Counter()
+        for name in sorted(self._paths, reverse=True) if self._has_replaced else ():
+            versions.update(paths := self._paths[name])
+            if paths and all(versions[path] > KEPT for path in paths):
+                obsolete.append(name)
+                del self._paths[name]
+        self._has_replaced = False
+        return [*obsolete, *abandoned]
+
+    def _list_saves(self) -> list[Name]:
+        """Learns of other processes' saves. Returns those that earlier rounds never completed."""
+        complete = self.names()
+        self._paths = {name: self._paths[name] for name in complete if name in self._paths}
         unread = [name for name in complete if name not in self._paths]
         stored = blobs.read_many([self.uri("manifests", f"{name}.json") for name in unread])
         for name, data in zip(unread, stored, strict=True):
             with contextlib.suppress(Damaged):
-                listing = Listing.decode(data or b"")
-                self._paths[name] = frozenset([*(f.path for f in listing.files), *(f.path for f in listing.folders)])
-        obsolete = []
-        versions: dict[str, int] = {}
-        for name in complete:
-            paths = self._paths.get(name, frozenset())
-            versions.update({path: versions.get(path, 0) + 1 for path in paths})
-            if paths and all(versions[path] > KEPT for path in paths):
-                obsolete.append(name)
+                self._learn(name, Listing.decode(data or b""))
+        self._saves_since_listing = 0
         # In this round, a save without a manifest may be another rank's that is under way.
-        abandoned = [name for name in super()._obsolete(complete) if name.round < self.round and name not in complete]
-        return [*obsolete, *abandoned]
+        return [name for name in {*self._obsolete(complete)} - {*complete} if name.round < self.round]
