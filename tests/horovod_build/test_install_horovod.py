@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +19,7 @@ from flytekitplugins.multigpu.horovod_build.proof import prove_all_reduce
 from flytekitplugins.multigpu.horovod_build.steps import BuildLog
 from flytekitplugins.multigpu.horovod_build.target import Torch, choose_target
 from flytekitplugins.multigpu.horovod_build.toolchain import require_toolchain
-from flytekitplugins.multigpu.horovod_build.wheel import build_environment, unpack_source
+from flytekitplugins.multigpu.horovod_build.wheel import build_environment, link_libraries, unpack_source
 
 CPU_TORCH = Torch("2.13.0", "abc", "/site/torch", 20, True, "libstdc++.so.6.0.30", None, None)
 MAIN = "from flytekitplugins.multigpu.cli import main; main()"
@@ -168,6 +169,15 @@ def test_nccl_comes_from_pips_wheel_or_from_the_chosen_home(tmp_path, cuda_torch
         choose_target(cuda_torch, chosen)
     shutil.copytree(tmp_path / "site/nvidia/nccl", tmp_path / "own")
     assert choose_target(cuda_torch, chosen).nccl.library == tmp_path / "own/lib/libnccl.so.2"
+
+
+def test_a_toolkit_from_nvidias_wheels_has_its_libraries_found(tmp_path, cuda_torch):
+    runtime = write(tmp_path / "cuda/lib/libcudart.so.13")
+    target = choose_target(cuda_torch, {})
+    link_libraries(target, tmp_path)
+    settings = build_environment(target, tmp_path, 2, {"LIBRARY_PATH": "/own"})
+    assert settings["LIBRARY_PATH"] == f"/own:{runtime.parent}"
+    assert Path(settings["CMAKE_LIBRARY_PATH"], "libcudart.so").resolve() == runtime
 
 
 def test_a_gpu_build_is_kept_where_there_is_no_toolkit_and_a_cpu_build_is_upgraded(tmp_path, cuda_torch):

@@ -60,6 +60,8 @@ def edits_for(target: Target) -> list[Edit]:
             "}\n\n  attr device_attr;\n  device_attr.iface = gloo_iface_;",
             "}\n\n  attr device_attr;\n  device_attr.iface = global_context.gloo_iface_;",
         ),
+        # The driver always has this name. Some container runtimes leave out the link without a version.
+        Edit("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
         # The rest only saves time: no debug data, no unused libraries, no headers of torch's C++ front end.
         Edit("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
         Edit("setup.py", "make_args.append('VERBOSE=1')", "pass"),

@@ -21,6 +21,8 @@ from .errors import HorovodBuildError
 HOROVOD_VERSION = "0.28.1"
 # Raise this with any change to the patches or the build's settings: it retires cached wheels.
 RECIPE = 2
+# The same, for a change that no CPU build can notice.
+GPU_RECIPE = 1
 
 _BUILD_VARIABLES = ("CC", "CXX", "CXXFLAGS", "LDFLAGS", "HOROVOD_BUILD_CUDA_CC_LIST")
 _VECTOR_EXTENSIONS = ("f16c", "avx", "fma")
@@ -76,7 +78,7 @@ class Target:
     def _version(self, variant: str) -> str:
         torch = self.torch
         binary_interface = [
-            RECIPE,
+            RECIPE if variant == "cpu" else [RECIPE, GPU_RECIPE],
             [torch.version, torch.commit, torch.cxx_standard, torch.cxx11_abi, torch.cxx_runtime, torch.cuda_version],
             [sysconfig.get_config_var("SOABI"), platform.machine(), platform.libc_ver(), self.arch_flags],
         ]

@@ -18,7 +18,15 @@ from .target import HOROVOD_VERSION, Target
 
 _BYTES_PER_COMPILER = 2 * 2**30
 _MAKE_PROGRESS = re.compile(r"\[\s*(\d+)%\]")
-_BUILD_WHEEL = "import sys; from setuptools.build_meta import __legacy__ as backend; backend.build_wheel(sys.argv[1])"
+# The trace through setuptools would push the compiler's error out of the lines that we show.
+_BUILD_WHEEL = """\
+import subprocess, sys
+from setuptools.build_meta import __legacy__ as backend
+try:
+    backend.build_wheel(sys.argv[1])
+except subprocess.CalledProcessError as error:
+    sys.exit(error.returncode)
+"""
 
 
 def default_jobs() -> int:
@@ -45,7 +53,11 @@ def build_environment(target: Target, scratch: Path, jobs: int, environ: Mapping
         "PYTHONUNBUFFERED": "1",
     }
     if target.nvcc:
-        settings["HOROVOD_CUDA_HOME"] = str(target.nvcc.parent.parent)
+        toolkit = target.nvcc.parent.parent
+        settings["HOROVOD_CUDA_HOME"] = str(toolkit)
+        # NVIDIA's wheels keep the libraries in lib, and their nvcc looks in lib64.
+        for name, directory in {"LIBRARY_PATH": toolkit / "lib", "CMAKE_LIBRARY_PATH": scratch}.items():
+            settings[name] = os.pathsep.join(filter(None, [environ.get(name), str(directory)]))
     if target.nccl:
         settings["HOROVOD_GPU_OPERATIONS"] = "NCCL"
         settings["HOROVOD_NCCL_LINK"] = "SHARED"
@@ -61,14 +73,20 @@ def unpack_source(source: Path, scratch: Path) -> Path:
     return scratch / f"horovod-{HOROVOD_VERSION}"
 
 
+def link_libraries(target: Target, scratch: Path) -> None:
+    """CMake looks for unversioned names, which NVIDIA's wheels lack."""
+    if target.nccl:
+        (scratch / "libnccl.so").symlink_to(target.nccl.library)
+    if target.nvcc and (runtime := next(target.nvcc.parent.parent.glob("lib/libcudart.so.*"), None)):
+        (scratch / "libcudart.so").symlink_to(runtime)
+
+
 def build_wheel(
     source: Path, target: Target, scratch: Path, jobs: int, log: BuildLog, say: Callable[[str], None]
 ) -> Path:
     tree = unpack_source(source, scratch)
     patch_source(tree, target)
-    if target.nccl:
-        # CMake looks for the unversioned name, which pip's NCCL wheel lacks.
-        (scratch / "libnccl.so").symlink_to(target.nccl.library)
+    link_libraries(target, scratch)
     reported = 0
 
     def report_progress(line: str) -> None:
