@@ -37,10 +37,17 @@ def test_cuda_and_horovod_from_git():
     dockerfile, requirements, commands = built(spec)
     assert requirements[:3] == ["torch==2.13.0", f"flytekitplugins-multigpu[horovod] @ {GIT}", "torchvision"]
     assert "\nFROM nvidia/cuda:12.9.0-devel-ubuntu24.04\n" in dockerfile
-    assert "build-essential cmake git" in dockerfile
+    assert "gcc libc6-dev libibverbs1 ibverbs-providers build-essential cmake git" in dockerfile
     assert "uv pip install --torch-backend cu129 " in dockerfile
     assert re.fullmatch("flyte-multigpu install-horovod .* --require-nccl", commands[0])
     assert commands[-2:] == ["make data", "flyte-multigpu doctor"]
+
+
+def test_cuda_images_can_run_triton_and_use_rdma():
+    needed = {"gcc", "libc6-dev", "libibverbs1", "ibverbs-providers"}
+    assert needed <= set(built(multigpu_image(WHEEL))[0].split())
+    last_stage = (ROOT / "dev-cluster/real/Dockerfile.cuda").read_text().rpartition("\nFROM ")[2]
+    assert {*needed, "python3-dev"} <= set(re.search(r"apt-get install([^&]*)", last_stage)[1].split())
 
 
 def test_cpu_from_a_wheel_and_a_mirror():
@@ -89,6 +96,7 @@ def test_a_new_wheel_gives_a_new_tag_and_a_pod_needs_no_wheel(monkeypatch):
         ({"plugin": "/tmp/plugin.whl"}, "only relative paths"),
         ({"plugin": "dist/other.whl"}, "There is no dist/other.whl"),
         ({"torch": ">=2.4"}, "one version"),
+        ({"torch": "2.7.1"}, "2.8 or later"),
         ({"cuda": True}, "cuda must be a version"),
         ({"packages": ["torch>=2"]}, "give its version as torch="),
         ({"packages": "numpy"}, "list of strings"),

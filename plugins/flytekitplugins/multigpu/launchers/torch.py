@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
+from importlib import metadata
 from typing import ClassVar
 
 from ..agent.context import Pod
@@ -11,9 +13,17 @@ from ..agent.launcher import RankLauncher
 from ..protocol.failure import Failed, setup_error
 from ..protocol.messages import Open, Rendezvous, Start
 from ..protocol.workload import workload
+from ..settings import torch_versions
 from ..settings.platform import Settings
 from ..system.logs import ProcessLog
 from . import defaults, torch_store
+
+
+def _require_recent_torch(pod_name: str) -> None:
+    with contextlib.suppress(metadata.PackageNotFoundError):  # As with a build that is only on the import path.
+        if torch_versions.is_too_old(version := metadata.version("torch")):
+            summary = f"pod {pod_name} has torch {version}, and this task needs {torch_versions.OLDEST} or later."
+            raise Failed(setup_error(summary, "upgrade torch in the task's image."))
 
 
 class TorchLauncher(RankLauncher):
@@ -28,6 +38,7 @@ class TorchLauncher(RankLauncher):
         }
 
     async def open(self, pod: Pod, request: Open) -> Rendezvous:
+        _require_recent_torch(pod.identity.name)
         # A new store for each round, or restarted ranks would read their dead peers' addresses.
         store = await pod.spawner.start(torch_store.__name__, "c10d-store", ProcessLog("c10d store"))
         store.link.send(request)

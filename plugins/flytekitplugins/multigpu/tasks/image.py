@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from flytekit import ImageSpec
 
 from .. import variables
+from ..settings import torch_versions
 from ..settings.platform import PREFIX
 
 DISTRIBUTION = "flytekitplugins-multigpu"
@@ -22,6 +23,8 @@ DEFAULT_CUDA = "13.0"
 # flytekit's own uv is too old to choose among torch's builds.
 UV_VERSION = "0.13.7"
 
+# Triton compiles C on first use, and without libibverbs and a provider NCCL takes TCP instead of RDMA.
+_CUDA_PACKAGES = ("gcc", "libc6-dev", "libibverbs1", "ibverbs-providers")
 _HOROVOD_TOOLS = ("build-essential", "cmake")
 _HOROVOD_CACHE = "/tmp/horovod-wheels"
 _COMMIT_OR_RELEASE = re.compile(r"[0-9a-f]{7,40}|v?\d+(\.\d+)+\S*")
@@ -64,7 +67,8 @@ def multigpu_image(
     pip_extra_args = " ".join([*index_options, *filter(None, [given.pip_extra_args])])
 
     pin, extra = f"torch=={torch}", "[horovod]" if horovod else ""
-    packages, tools, files, commands = [pin], list(_HOROVOD_TOOLS if horovod else ()), [], []
+    packages, tools, files, commands = [pin], list(_CUDA_PACKAGES if cuda else ()), [], []
+    tools += _HOROVOD_TOOLS if horovod else ()
     if (source := os.fspath(plugin)).startswith("git+"):
         packages.append(f"{DISTRIBUTION}{extra} @ {_pinned_git_url(source)}")
         tools.append("git")
@@ -99,6 +103,8 @@ def multigpu_image(
 def _refuse_bad_choices(torch: object, cuda: object, image_spec: Mapping[str, Any]) -> None:
     if not (isinstance(torch, str) and re.fullmatch(r"\d+\.\d+\.\d+", torch)):
         raise ValueError(f'torch must be one version, such as "{DEFAULT_TORCH}", not {torch!r}. `cuda` picks its build')
+    if torch_versions.is_too_old(torch):
+        raise ValueError(f"torch must be {torch_versions.OLDEST} or later, not {torch}")
     if cuda is not None and not (isinstance(cuda, str) and re.fullmatch(r"\d+\.\d", cuda)):
         raise ValueError(f'cuda must be a version, such as "{DEFAULT_CUDA}", or None for the CPU build, not {cuda!r}')
     if image_spec.get("builder") not in (None, "default"):
