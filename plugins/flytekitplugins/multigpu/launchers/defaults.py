@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ..protocol.messages import Start
 from ..settings.platform import Settings
-from ..system import network
+from ..system import nccl_settings, network
 
 
 def unless_set(environ: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
@@ -26,4 +26,8 @@ def interfaces(start: Start, environ: Mapping[str, str], *gloo_variables: str) -
     interface = network.interface_of(start.assignment.address)
     if interface is None:
         return {}
-    return unless_set(environ, {**dict.fromkeys(gloo_variables, interface), "NCCL_SOCKET_IFNAME": f"={interface}"})
+    return {
+        **unless_set(environ, dict.fromkeys(gloo_variables, interface)),
+        # A variable would beat the site's choice in nccl.conf.
+        **unless_set(nccl_settings.read(environ), {"NCCL_SOCKET_IFNAME": f"={interface}"}),
+    }
