@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 from ..protocol import wire
 from ..protocol.workload import workload
-from . import child
+from . import child, cuda_state
 
 _FDS_PER_PROCESS = 4
 
@@ -142,7 +142,7 @@ def _preload(modules: tuple[str, ...]) -> Preloaded:
     unsafe = ""
     if threads := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
         unsafe = f"an import started a thread ({', '.join(threads)})"
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+    elif cuda_state.has_started() or cuda_state.torch_refuses_forks():
         unsafe = "an import initialised CUDA"
     return Preloaded(tuple({name.partition(".")[0] for name in sys.modules}), unsafe)
 

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import NoReturn
 
 from .. import supervisor
-from ..system import caller, child, fork_server
+from ..system import caller, child, cuda_state, fork_server
 
 # Collecting them would flush the caller's text a second time.
 _replaced_streams: list[object] = []
@@ -21,8 +21,7 @@ _replaced_streams: list[object] = []
 
 def is_possible() -> bool:
     """A rank's hooks and CUDA's state are of no use in a fork."""
-    uses_cuda = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
-    return sys.platform == "linux" and not supervisor.is_present() and not uses_cuda
+    return sys.platform == "linux" and not supervisor.is_present() and not cuda_state.has_started()
 
 
 class ForkedAgent:

@@ -16,7 +16,7 @@ from flytekit.bin import entrypoint
 
 from ...early_variables.core import names
 from ...protocol.rank_messages import IN_RANK_VARIABLE
-from ...system import fork_server
+from ...system import cuda_state, fork_server
 from ...system.child import Channel
 from .invocation import parse
 
@@ -47,8 +47,9 @@ def _load(request: fork_server.LoadTask) -> str:
         return f"it reads {', '.join(sorted(own))}"
     if has_libraries and variables != names.among(os.environ):
         return "it sets a variable for torch or NumPy"
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    if cuda_state.has_started():
         return "it initialises CUDA"
+    torch = sys.modules.get("torch")
     if torch and torch.get_num_threads() > 1 and psutil.Process().num_threads() > native_threads:
         return "it may have started OpenMP's threads, for which a fork would wait for ever"
     return "it starts a thread" if set(threading.enumerate()) - threads else ""
