@@ -22,7 +22,7 @@ class Gpus:
     def __init__(self, directory, count=2):
         directory.mkdir()
         self.file = directory / "nvml.json"
-        self.state = {"errors": {}, "gpus": [self._healthy(index) for index in range(count)]}
+        self.state = {"errors": {}, "gpus": [self.healthy(index) for index in range(count)]}
         self._save()
         (directory / "fake_nvml.py").write_text(Path(__file__).read_text())
         (directory / "sitecustomize.py").write_text(
@@ -31,7 +31,7 @@ class Gpus:
         self.environment = {"PYTHONPATH": str(directory)}
 
     @staticmethod
-    def _healthy(index):
+    def healthy(index):
         return {
             "uuid": f"GPU-{index}{index}{index}{index}aaaa",
             "name": "NVIDIA H100",
@@ -39,6 +39,8 @@ class Gpus:
             "links": 18,
             **dict.fromkeys(["action", "ecc", "remap_pending", "remap_failed", "pages_pending", "throttle"], 0),
             "field_return": 0,
+            "bus": 0x1A + 0x10 * index,
+            "numa_node": None,
             "mig": [],
             "xids": [],
             "errors": {},
@@ -149,9 +151,20 @@ class Library:
         rates._obj.gpu = gpu.get("utilisation", 0)
 
     def _DeviceGetNvLinkState(self, gpu, link, state):
+        if gpu["links"] is None:
+            return pynvml.NVML_ERROR_NOT_SUPPORTED
         if link >= 18:
             return pynvml.NVML_ERROR_INVALID_ARGUMENT
         state._obj.value = link < gpu["links"]
+
+    def _DeviceGetNumaNodeId(self, gpu, node):
+        """Only a GPU that is itself a NUMA node has one."""
+        if gpu["numa_node"] is None:
+            return pynvml.NVML_ERROR_NOT_SUPPORTED
+        node._obj.value = gpu["numa_node"]
+
+    def _DeviceGetPciInfo_v3(self, gpu, info):
+        info._obj.domain, info._obj.bus, info._obj.device = gpu.get("domain", 0), gpu["bus"], 0
 
     def _EventSetCreate(self, events):
         _point(events, 1)

@@ -24,4 +24,13 @@ def test_what_is_repeated_when():
     assert [check.name for check in catalogue.DURING_THE_RUN] == [*state, *host]
     assert [check.name for check in catalogue.AT_ROUND_END] == ["gpu-memory", *state]
     assert [check.name for check in catalogue.after_a_failure(thorough=False)] == host
-    assert [check.name for check in catalogue.after_a_failure(thorough=True)] == [*state, "matmul", *host]
+    assert [check.name for check in catalogue.after_a_failure(thorough=True)] == [*state, "matmul", "gpu-copy", *host]
+
+
+def test_a_job_is_spared_the_checks_of_what_it_does_not_use():
+    def left_out(launcher, pods):
+        return {check.name for check in set(catalogue.BUILT_IN) - set(catalogue.for_job(launcher, pods))}
+
+    assert left_out("horovod", 2) == set()
+    assert left_out("torch", 1) == {"horovod", "nccl-network"}
+    assert left_out("single", 1) == {"horovod", "nccl-network", "matmul", "gpu-copy", "triton"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-WITHOUT_TORCH = ("--skip=matmul", "--skip=horovod")
+WITHOUT_TORCH = ("--skip=matmul", "--skip=gpu-copy", "--skip=horovod")
 SITE_CHECKS = """
 import os, subprocess, sys, time, warnings
 

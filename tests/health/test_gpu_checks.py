@@ -9,19 +9,10 @@ from flytekitplugins.multigpu.hangs.agent import gpu_probe
 from flytekitplugins.multigpu.health.checks import catalogue, nvml, xid
 from flytekitplugins.multigpu.health.checks.base import Context
 from flytekitplugins.multigpu.health.checks.worker import run_built_in
-from health.fake_nvml import GIB, Library
+from health.fake_nvml import GIB
 
 FIRST, SECOND = "GPU-0000aaaa", "GPU-1111aaaa"
-
-
-@pytest.fixture(autouse=True)
-def library(gpus, monkeypatch):
-    monkeypatch.setattr(pynvml, "nvmlLib", Library(gpus.file))
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
-        monkeypatch.delenv(name, raising=False)
-    yield
-    nvml.visible.cache_clear()
+pytestmark = pytest.mark.usefixtures("nvml_library")
 
 
 def findings(**context):
@@ -86,7 +77,8 @@ def test_a_fault_is_found_on_the_gpu_that_has_it(gpus, fault, check, at_start, d
         {"throttle": pynvml.nvmlClocksEventReasonSwPowerCap | pynvml.nvmlClocksEventReasonGpuIdle},
         {"action": 77, "field_return": pynvml.NVML_ERROR_NOT_SUPPORTED},
         {"used": 400 * 2**20},
-        {"links": 0},
+        {"links": None, "name": "NVIDIA L40S"},
+        {"links": 0, "mig": [{"uuid": "MIG-ours", "used": 0}]},
         {"errors": {"nvmlDeviceGetMemoryInfo_v2": "FUNCTION_NOT_FOUND", "nvmlDeviceGetMigMode": "NOT_SUPPORTED"}},
         {"errors": {"nvmlDeviceGetTotalEccErrors": "NOT_SUPPORTED", "nvmlDeviceGetFieldValues": "NO_PERMISSION"}},
         {"errors": {"*": "NO_PERMISSION"}},
@@ -193,11 +185,48 @@ def test_only_the_nodes_own_xids_fail_it(gpus, monkeypatch):
     events = xid.Events()
     gpus.change(0, xids=[79])
     assert events.wait(0.05) is None
-    gpus.change(1, xids=[13, 31, 43, 45, 68, 109, 63, 94, 48, 79])
+    gpus.change(1, xids=[13, 31, 43, 68, 45, 109, 63, 94, 48, 79])
     seen = [events.wait(30) for _ in range(10)]
     assert [finding.status for finding in seen] == ["warn"] * 8 + ["fail"] * 2
-    assert all("not the node's fault" in finding.reason for finding in seen[:6])
+    assert all("not the node's fault" in finding.reason for finding in seen[:4])
     assert seen[-1].reason == f"GPU 1 ({SECOND}) reported Xid 79: it fell off the bus"
+
+
+@pytest.mark.parametrize(
+    "xids, status, clears_the_node",
+    [
+        ((46, 62, 110, 136, 140, 143, 155, 156, 158), "fail", False),
+        ((48, 64, 74, 79, 95, 119, 120), "fail", False),
+        ((13, 31, 43, 68), "warn", True),
+        ((45, 63, 92, 94, 109, *range(144, 151), 154, 999), "warn", False),
+    ],
+)
+def test_xids_are_classed_as_in_nvidias_catalogue(xids, status, clears_the_node):
+    for finding in (xid.judge("GPU 0", number) for number in xids):
+        assert (finding.status, "not the node's fault" in finding.reason) == (status, clears_the_node), finding
+        assert finding.remedy or clears_the_node
+
+
+def test_one_gpu_of_eight_with_no_nvlink_up_is_named(gpus):
+    gpus.change(gpus=[gpus.healthy(index) for index in range(8)])
+    gpus.change(5, links=0)
+    assert complaints() == {"nvlink": "warn"}
+    assert findings()["nvlink"].reason == "GPU 5 (GPU-5555aaaa) has 0 NVLinks up, and another has 18"
+
+
+@pytest.mark.parametrize("links", [0, None], ids=["no-bridge", "unsupported"])
+def test_gpus_that_all_lack_nvlink_are_healthy(gpus, links):
+    for index in range(2):
+        gpus.change(index, links=links)
+    assert findings()["nvlink"].status == "skipped"
+
+
+@pytest.mark.parametrize("occasion", ["start", "round-end"])
+def test_memory_that_the_kernel_owns_fails_no_pod(gpus, occasion):
+    gpus.change(0, name="NVIDIA GH200 480GB", used=70 * GIB, numa_node=1)
+    assert complaints(occasion=occasion) == {"gpu-memory": "warn"}
+    gpus.change(0, errors={"nvmlDeviceGetNumaNodeId": "FUNCTION_NOT_FOUND"})
+    assert complaints(occasion=occasion) == {"gpu-memory": "fail"}
 
 
 def test_an_unexpected_answer_warns_and_leaves_the_gpus_work_unknown(gpus):

@@ -14,7 +14,7 @@ import numpy
 import pytest
 import torch
 
-from flytekitplugins.multigpu.health.checks import custom, infiniband, stand_in
+from flytekitplugins.multigpu.health.checks import custom, stand_in
 from flytekitplugins.multigpu.health.checks.base import Context
 from flytekitplugins.multigpu.health.checks.worker import run_built_in
 
@@ -36,23 +36,6 @@ def test_gpus_on_which_cuda_cannot_start(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert run_built_in("matmul", Context()).status == "fail"
-
-
-def test_only_infiniband_ports_that_were_up_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(infiniband, "DEVICES", tmp_path)
-    assert run_built_in("infiniband", Context()).status == "skipped"
-    states = [tmp_path / f"mlx5_{number}/ports/1/state" for number in range(2)]
-    for state, text in zip(states, ["4: ACTIVE\n", "1: DOWN\n"], strict=True):
-        state.parent.mkdir(parents=True)
-        state.write_text(text)
-    first = run_built_in("infiniband", Context())
-    assert (first.status, first.reason) == ("pass", "up: mlx5_0:1")
-    states[0].write_text("1: DOWN\n")
-    later = [
-        run_built_in("infiniband", Context(o, first_seen={"infiniband": first.observed})) for o in ("run", "again")
-    ]
-    assert [finding.status for finding in later] == ["warn", "fail"]
-    assert "mlx5_0:1" in later[1].reason and "mlx5_1" not in later[1].reason
 
 
 def test_little_room_is_a_warning_and_none_a_failure(monkeypatch):

@@ -135,7 +135,7 @@ class CheckRunner:
                 else:
                     reason = f"it did not load within {format_duration(self.load_timeout)}"
                     findings[check] = Finding(check.if_not_loaded, reason, "if it is only slow, raise `startup`.")
-                if check in catalogue.NVML:  # The others would hang in the same driver.
+                if check.uses != "host" and check.if_hung == "fail":  # The others would hang in the same driver.
                     findings |= {c: Finding("skipped", f"{check.name} hung") for c in checks if c not in findings}
                 return
             findings[check] = answer

@@ -61,8 +61,8 @@ class Checking(Service):
             settle_timeout=min(Context.settle_timeout, pod.settings.check_timeout / 2),
             blob_prefix=pod.invocation.raw_output_prefix or "",
         )
-        unused = {"single": (catalogue.MATMUL, catalogue.HOROVOD), "torch": (catalogue.HOROVOD,)}.get(launcher, ())
-        built_in = self._wanted(c for c in catalogue.BUILT_IN if c not in (*unused, catalogue.BLOB_STORE))
+        pods = 1 if pod.identity.is_local else self._context.pods
+        built_in = self._wanted(c for c in catalogue.for_job(launcher, pods) if c != catalogue.BLOB_STORE)
         findings, of_store = await asyncio.gather(
             self._runner().run([*built_in, *self._wanted(self._custom)], self._context), self._check_blob_store()
         )

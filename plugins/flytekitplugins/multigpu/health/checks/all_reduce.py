@@ -14,6 +14,8 @@ from ..core.messages import PrepareAllReduce, Probed, RunAllReduce
 
 _ELEMENTS = {"gloo": 2**14, "nccl": 2**24}
 _TIMINGS = 3
+# NCCL's refusal of two ranks on one GPU, before 2.30 and since. The task may not ask that of it.
+_SHARED_GPU = ("Duplicate GPU", "Multiple Ranks are using the same GPU")
 # The agent's timeout decides.
 _NO_LIMIT = timedelta(days=1)
 
@@ -32,11 +34,16 @@ def main(channel: child.Channel) -> None:
         else:
             channel.send(Probed(0, error="torch.distributed is not available", skipped=True))
     except Exception as error:
-        # NCCL refuses two pods that share one GPU, and the task may not ask that of it.
-        reason = " ".join(describe_error(error).split())
-        channel.send(Probed(0, error=reason, skipped="Duplicate GPU" in reason))
+        channel.send(judge(error))
     while True:  # Leaving would take the store away from a partner that is still at work.
         signal.pause()
+
+
+def judge(error: Exception) -> Probed:
+    """A torch that is too old for our store says nothing about the node. Nor do two pods that share a GPU."""
+    reason = " ".join(describe_error(error).split())
+    is_excused = isinstance(error, NotImplementedError) or any(words in reason for words in _SHARED_GPU)
+    return Probed(0, error=reason, skipped=is_excused)
 
 
 def _all_reduce(channel: child.Channel, request: PrepareAllReduce) -> None:

@@ -58,7 +58,10 @@ BUILT_IN = (
     _nvml("gpu-count", "gpu_count"),
     GPU_MEMORY := _nvml("gpu-memory", "gpu_memory", "round-end"),
     MATMUL := _built_in("matmul", "matmul", "cuda", "again", if_hung="fail", if_crashed="fail"),
+    GPU_COPY := _built_in("gpu-copy", "gpu_copy", "cuda", "again", if_hung="fail"),
+    TRITON := _built_in("triton", "triton", "cuda"),
     INFINIBAND := _built_in("infiniband", "infiniband", "host", "run", "again"),
+    NCCL_NETWORK := _built_in("nccl-network", "nccl_network", "host"),
     _built_in("disk", "disk", "host", "run", "again"),
     _built_in("shared-memory", "shared_memory", "host"),
     BLOB_STORE := _built_in("blob-store", "blob_store", "host"),
@@ -76,6 +79,12 @@ AT_ROUND_END = tuple(dict.fromkeys([GPU_MEMORY, *(check for check in BUILT_IN if
 def after_a_failure(*, thorough: bool) -> list[CheckSpec]:
     """The GPUs' state was read when the round ended, so only a thorough check reads it again."""
     return [check for check in BUILT_IN if "again" in check.repeats and (thorough or check.uses == "host")]
+
+
+def for_job(launcher: str, pods: int) -> list[CheckSpec]:
+    """Leaves out the checks of what such a job does not use."""
+    unused = {"single": [MATMUL, GPU_COPY, TRITON, HOROVOD], "torch": [HOROVOD]}.get(launcher, [])
+    return [check for check in BUILT_IN if check not in unused and (pods > 1 or check != NCCL_NETWORK)]
 
 
 def custom(user: Iterable[str], platform: Iterable[str]) -> list[CheckSpec]:

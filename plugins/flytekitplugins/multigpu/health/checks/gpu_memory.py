@@ -20,11 +20,12 @@ def check(context: Context) -> Finding:
 
     def look(gpu: nvml.Gpu) -> Finding:
         before = context.first_seen.get("gpu-memory", {}).get(gpu.uuid, 0)
+        is_the_kernels = _is_numa_node(gpu)
         while True:
             used, total = _memory(gpu)
             left_over = used - before > _HARMLESS
             # GPUs can be shared on purpose, so only a hog is a fault.
-            crippling = left_over and used > total / 2 and not context.tolerant
+            crippling = left_over and used > total / 2 and not context.tolerant and not is_the_kernels
             worth_waiting = left_over if context.occasion == "round-end" else crippling
             if not worth_waiting or time.monotonic() >= deadline:
                 break
@@ -32,10 +33,21 @@ def check(context: Context) -> Finding:
         finding = passed("nothing is left over")
         if left_over:
             reason = f"{gpu} has {size(used)} of {size(total)} in use, and no rank is running"
-            finding = failed(reason, "find the process with nvidia-smi on the node.", only_warn=not crippling)
+            remedy = "find the process with nvidia-smi on the node."
+            if is_the_kernels:
+                remedy = "probably nothing, since the kernel lends this GPU's memory out, and takes it back on demand."
+            finding = failed(reason, remedy, only_warn=not crippling)
         return replace(finding, observed={gpu.uuid: used})
 
     return nvml.each(look)
+
+
+def _is_numa_node(gpu: nvml.Gpu) -> bool:
+    """As on GH200 and GB200, where the kernel owns the GPU's memory, and may keep or borrow it."""
+    try:
+        return bool(pynvml.nvmlDeviceGetNumaNodeId(gpu.board) >= 0)
+    except pynvml.NVMLError:
+        return False
 
 
 def _memory(gpu: nvml.Gpu) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""NVLinks that were up still are. Links that never were are no fault, since many boards leave some unused."""
+"""NVLinks that were up still are. Fewer than on a like GPU only earns a warning: bridged cards may differ rightly."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import pynvml
 from ..core.messages import Finding
 from . import nvml
 from .base import REPLACE_NODE, Context, failed, passed, skipped, warned, worst
+
+_REMEDY = "unless only some cards have a bridge, have the links checked: `nvidia-smi nvlink --status` lists them."
 
 
 def check(context: Context) -> Finding:
@@ -18,15 +20,15 @@ def check(context: Context) -> Finding:
         if up < before:
             reason = f"{gpu} has {up} NVLinks up, and had {before:.0f} when the job began"
             return failed(reason, REPLACE_NODE, only_warn=context.occasion == "run")
-        if not up:
-            return skipped("no NVLink is in use")
-        alike.setdefault(gpu.model, []).append((str(gpu), up))
-        return passed(f"{up} links up", {gpu.uuid: up})
+        if not gpu.is_mig:  # MIG switches a GPU's links off.
+            alike.setdefault(gpu.model, []).append((str(gpu), up))
+        return passed(f"{up} links up", {gpu.uuid: up}) if up else skipped("no NVLink is in use")
 
     findings = [nvml.each(look)]
     for gpus in alike.values():
         most = max(up for _, up in gpus)
-        findings += [warned(f"{gpu} has {up} NVLinks up, and another has {most}") for gpu, up in gpus if up < most]
+        fewer = [f"{gpu} has {up} NVLinks up, and another has {most}" for gpu, up in gpus if up < most]
+        findings += [warned(reason, _REMEDY) for reason in fewer]
     return worst(findings)
 
 

@@ -28,6 +28,7 @@ _ABSENT = (
     pynvml.NVML_ERROR_INVALID_ARGUMENT,
     pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
 )
+_SET_THE_ORDER = "CUDA and NVML number unlike GPUs differently. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs"
 
 
 class NoGpus(Exception):
@@ -75,6 +76,14 @@ def visible() -> list[Gpu]:
     if chosen := gpus if wanted is None else _select(gpus, wanted):
         return chosen
     raise NoGpus("no GPU is visible")
+
+
+def in_cudas_order() -> list[Gpu]:
+    """The first is `cuda:0`. Raises as `visible` does."""
+    gpus = visible()
+    if _order_differs(gpus) and not os.environ.get("CUDA_VISIBLE_DEVICES", "").strip().startswith(("GPU-", "MIG-")):
+        raise UnknownOrder(_SET_THE_ORDER)
+    return gpus
 
 
 def each(look: Callable[[Gpu], Finding]) -> Finding:
@@ -128,14 +137,15 @@ def _mig_instances(board: Any) -> list[tuple[str, Any]]:
     return instances
 
 
+def _order_differs(gpus: list[Gpu]) -> bool:
+    return len({gpu.model for gpu in gpus if gpu.model}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+
+
 def _select(gpus: list[Gpu], wanted: str) -> list[Gpu]:
     """As CUDA reads the list: numbers or prefixes of UUIDs, up to the first entry that names nothing."""
     entries = [entry.strip() for entry in wanted.split(",")]
-    mixed = len({gpu.model for gpu in gpus if gpu.model}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    if mixed and entries[0].isdecimal() and not {str(number) for number in range(len(gpus))} <= set(entries):
-        raise UnknownOrder(
-            "CUDA and NVML number unlike GPUs differently. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs"
-        )
+    if _order_differs(gpus) and entries[0].isdecimal() and not set(map(str, range(len(gpus)))) <= set(entries):
+        raise UnknownOrder(_SET_THE_ORDER)
     chosen: dict[tuple[int, str], Gpu] = {}
     for entry in entries:
         if entry.isdecimal():
