@@ -44,6 +44,8 @@ class Pod:
     """The variables with which a process finds the task's code."""
     code_needs_fresh_process: bool = False
     is_lead: bool = False
+    rank_cpus: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """To which CPUs each local rank is bound, if it is."""
     has_run: bool = False
     """Whether it has hosted ranks."""
     to_coordinator: Callable[[Message], None] | None = None

@@ -9,12 +9,14 @@ from ..early_variables.agent.service import EarlyVariables
 from ..hangs.agent.service import Watching
 from ..health.agent.service import Checking
 from ..leftovers.agent.service import Leftovers
+from ..numa.service import NumaBinding
 from ..outputs.agent.service import Collecting
 from ..report.agent.service import Reporting
 
 SERVICES: tuple[type[Service], ...] = (
     Watching,
     Checking,
+    NumaBinding,
     Checkpointing,
     Resuming,
     Collecting,

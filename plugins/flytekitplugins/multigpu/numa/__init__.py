@@ -1,0 +1,1 @@
+"""Keeping each rank on the CPUs near its GPU."""
