@@ -1,18 +1,15 @@
 """How well, how fast and at what cost hangs are caught.
 
 \b
-python benchmarks/hangs.py jobs [--count 50] [--parallel 6] [--kind KIND]... [--results FILE [--resume]]
+python benchmarks/hangs.py jobs [--count 100] [--parallel 6] [--kind KIND]... [--results FILE [--resume]]
 python benchmarks/hangs.py guard
 """
 
-import asyncio
 import contextlib
-import ctypes
 import json
+import math
 import os
 import random
-import signal
-import socket
 import socketserver
 import statistics
 import subprocess
@@ -25,98 +22,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
+import hang_kinds
 import kit  # noqa: F401
+from hang_kinds import HANGS, HEALTHY
 
-from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts, slow_section
+from devcluster.waiting import wait_until
+from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts
 from harness import Jobs
 
-HANGS = ("sleep", "lock", "skip", "loader", "sigstop", "gil", "logger", "logger in a loop", "no answer")
-HEALTHY = ("first step", "compute", "write", "children", "section", "in turn", "calls", "pool", "asyncio")
-_WITH_A_SERVICE = (*HANGS[-3:], *HEALTHY[-3:])
-
-
-def play(kind: str, special: int, step: int, seconds: float, port: int):
-    from toolkit import Gang, shared
-
-    def compute(seconds):
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            sum(range(1000))
-
-    def call(request=b"?"):
-        with socket.create_connection(("127.0.0.1", port)) as connection:
-            connection.sendall(request)
-            connection.recv(1)
-
-    def calls(seconds):
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            call()
-
-    async def async_calls(seconds):
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            writer.write(b"?")
-            await reader.read(1)
-            writer.close()
-
-    async def hang_beside_a_logger():
-        logger = asyncio.create_task(async_calls(1000))
-        await asyncio.Event().wait()
-        await logger
-
-    gang = Gang()
-    for _ in range(0 if kind == "first step" else step):
-        gang.sum()
-    shared(f"began-{gang.rank}").write_text(str(time.time()))
-    if kind == "in turn":
-        for turn in range(gang.size):
-            compute(seconds / gang.size * (turn == gang.rank))
-            gang.sum()
-    elif gang.rank != special:
-        pass
-    elif kind in ("first step", "compute"):
-        compute(seconds)
-    elif kind == "write":
-        with open("scratch", "wb", buffering=0) as file:
-            for _ in range(int(10 * seconds)):
-                file.write(bytes(65536))
-                time.sleep(0.1)
-    elif kind == "children":
-        subprocess.run(["timeout", str(seconds), "sh", "-c", "while :; do :; done"])
-    elif kind == "section":
-        with slow_section("a wait", timeout=10 * seconds):
-            time.sleep(seconds)
-    elif kind == "calls":
-        calls(seconds)
-    elif kind == "pool":
-        ThreadPoolExecutor(1).submit(calls, seconds).result()
-    elif kind == "asyncio":
-        asyncio.run(async_calls(seconds))
-    elif kind == "logger":
-        threading.Thread(target=calls, args=(1000,), daemon=True).start()
-        threading.Event().wait()
-    elif kind == "logger in a loop":
-        asyncio.run(hang_beside_a_logger())
-    elif kind == "no answer":
-        call(b"")
-    elif kind == "sleep":
-        time.sleep(1000)
-    elif kind == "lock":
-        lock = threading.Lock()
-        lock.acquire(), lock.acquire()
-    elif kind == "skip":
-        with contextlib.suppress(ZeroDivisionError):
-            gang.sum(1 / 0)
-        threading.Event().wait()
-    elif kind == "loader":
-        list(gang.torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: time.sleep(1000)))
-    elif kind == "sigstop":
-        os.kill(os.getpid(), signal.SIGSTOP)
-    elif kind == "gil":
-        ctypes.PyDLL(None).sleep(1000)
-    gang.sum()
+_SLOW_LINK = 1_000_000
+# By kind: the error's code, and what its first line must say besides the rank and the pod.
+_CAUSES = {"finally": ("USER:RuntimeError", "no label"), "prefetch thread": ("RankHung", "no label")}
 
 
 class SlowService(socketserver.BaseRequestHandler):
@@ -147,32 +63,51 @@ _defining = threading.Lock()
 
 
 def kind_of(seed: int) -> str:
-    """Even seeds hang, odd ones are healthy. The first 18 have every kind."""
-    kinds = HEALTHY if seed % 2 else HANGS
+    """Even seeds hang, odd ones are healthy. They take the kinds in turn."""
+    kinds = list(HEALTHY if seed % 2 else HANGS)
     return kinds[seed // 2 % len(kinds)]
 
 
 def run_seed(seed: int, limit: float) -> dict:
     draw, kind = random.Random(seed), kind_of(seed)
-    config = draw.choice([ElasticTorch, SafeHorovod])
-    pods, slots = draw.choice([(1, 2), (1, 2), (1, 3), (2, 1)])
+    play = {**HANGS, **HEALTHY}[kind]
+    config = draw.choice([ElasticTorch] + [SafeHorovod] * (play not in hang_kinds.ONLY_ON_TORCH))
+    pods, slots = (2, 1) if kind == "slow link" else draw.choice([(1, 2), (1, 2), (1, 3), (2, 1)])
     special = draw.randrange(pods * slots)
     inputs = {"kind": kind, "special": special, "step": draw.randint(1, 30), "seconds": 3 * limit}
-    options = config(nnodes=pods, nproc_per_node=slots, max_restarts=0, timeouts=Timeouts(hang=limit))
+    # The task's own `hang` would come before the timeout in its code.
+    is_platforms = play is hang_kinds.with_its_own_timeout
+    timeouts, env = (
+        (Timeouts(), {"FLYTE_MULTIGPU_TIMEOUT_HANG": str(limit)}) if is_platforms else (Timeouts(hang=limit), {})
+    )
+    options = config(nnodes=pods, nproc_per_node=slots, max_restarts=0, timeouts=timeouts)
     with slow_service() as port, harness() as jobs:
-        if kind in _WITH_A_SERVICE:
+        if play is hang_kinds.with_a_service:
             jobs.cluster_options["isolate"] = False  # To reach it on loopback.
         with _defining:
-            job = jobs.start(play, options, {**inputs, "port": port})
-        outcome = job.run.wait(300)
-        result = {"seed": seed, "kind": kind, "launcher": config.__name__, "pods": pods, "load": os.getloadavg()[0]}
+            job = jobs.start(play, options, {**inputs, "port": port}, env=env, helpers=hang_kinds.HELPERS)
+        if kind == "slow link":
+            wait_until(lambda: any(jobs.shared.glob("began-*")) or job.run.outcome, 300, lambda: "no rank has begun")
+            job.pods()[special].throttle(_SLOW_LINK)
+            (jobs.shared / "throttled").touch()
+        result = {"seed": seed, "kind": kind, "launcher": config.__name__, "pods": pods}
+        try:
+            outcome = job.run.wait(300)
+        except TimeoutError:
+            return {**result, "right": False, "load": os.getloadavg()[0], "error": job.logs()[-3000:]}
+        result["load"] = os.getloadavg()[0]
         if outcome.succeeded or seed % 2:
-            return {**result, "right": outcome.succeeded == bool(seed % 2), "error": str(outcome.error)[:600]}
-        pod = job.pods()[special // slots].name
-        right = outcome.error.code == "RankHung" and outcome.error.message.startswith(f"rank {special} on pod {pod} ")
-        began = max(float(file.read_text()) for file in jobs.shared.glob("began-*"))
+            return {**result, "right": outcome.succeeded == bool(seed % 2), "error": str(outcome.error)[:3000]}
+        code, words = _CAUSES.get(kind, ("RankHung", ""))
+        summary = outcome.error.message.partition("\n")[0]
+        right = summary.startswith(f"rank {special} on pod {job.pods()[special // slots].name} ")
+        right &= outcome.error.code == code and words in summary
+        began = max((float(file.read_text()) for file in jobs.shared.glob("began-*")), default=math.nan)
         stored = os.path.getmtime(f"{outcome.attempts[0].output_prefix.removeprefix('file://')}/error.pb")
-        return {**result, "right": right, "late": stored - began - limit, "error": outcome.error.message[:600]}
+        result["error"] = f"{outcome.error.code}: {outcome.error.message[:3000]}"
+        if kind != "finally":  # That exception need not wait for the limit.
+            result["late"] = stored - began - (inputs["seconds"] if is_platforms else limit)
+        return {**result, "right": right and not math.isnan(began)}
 
 
 @click.group(help=__doc__)
@@ -181,12 +116,12 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--count", default=50, help="Of each: hangs and healthy jobs.")
+@click.option("--count", default=100, help="Of each: hangs and healthy jobs.")
 @click.option("--parallel", default=6, help="Jobs at once. More of them than cores load the CPU.")
 @click.option("--limit", default=2.0, help="The `hang` limit. Healthy phases last three times as long.")
 @click.option("--results", type=click.Path(path_type=Path), help="One line of JSON for each job.")
 @click.option("--resume", is_flag=True, help="Count the seeds in --results, instead of running them again.")
-@click.option("--kind", "kinds", multiple=True, type=click.Choice(HANGS + HEALTHY), help="Only these. Repeatable.")
+@click.option("--kind", "kinds", multiple=True, type=click.Choice([*HANGS, *HEALTHY]), help="Only these. Repeatable.")
 @click.option("--budget", default=float("inf"), help="Start no job after this many seconds.")
 def jobs(
     count: int, parallel: int, limit: float, results: Path | None, resume: bool, kinds: tuple, budget: float

@@ -23,7 +23,7 @@ T = TypeVar("T")
 CLONE_NEWNET = 1 << 30
 GATEWAY, NOWHERE, FIRST_POD = "10.244.0.1", "10.244.0.2", ipaddress.IPv4Address("10.244.1.1")
 ROUTER_MAC, POD_MAC, NOBODYS_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02", "02:00:00:00:00:03"
-IP = shutil.which("ip", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
+IP, TC = (shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin") for name in ("ip", "tc"))
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -101,6 +101,14 @@ class Link:
     def cut_towards(self, address: str) -> None:
         self._cut_peers.add(address)
         self.namespace.ip(f"route replace {address}/32 via {NOWHERE} dev {self._interface} onlink")
+
+    def throttle(self, bytes_per_second: int) -> None:
+        if TC is None:
+            raise Refused("Slowing a pod's network down needs the `tc` command. Install iproute2.")
+        rule = f"qdisc replace dev {self._interface} root tbf rate {bytes_per_second}bps burst 16kb latency 100ms"
+        done = self.namespace.call(lambda: subprocess.run([TC, *rule.split()], capture_output=True, text=True))
+        if done.returncode:
+            raise Refused(f"Cannot slow the pod's network down: {done.stderr.strip()}")
 
     def mend(self) -> None:
         routes = [f"route del {address}/32" for address in self._cut_peers]

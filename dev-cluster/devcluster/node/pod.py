@@ -131,6 +131,12 @@ class Pod:
         for peer in peers:
             self._link.cut_towards(peer.address)
 
+    def throttle(self, bytes_per_second: int) -> None:
+        """Limit what the pod sends, for good."""
+        if self._link is None:
+            raise Refused("Only isolated pods can be slowed down. Run as root.")
+        self._link.throttle(bytes_per_second)
+
     def reconnect(self) -> None:
         if self._link:
             self._link.mend()

@@ -44,7 +44,8 @@ def worst_case(settings: Settings) -> str:
     seconds = min(earlier_rounds + longest_stall(settings), settings.timeouts.total)
     if seconds == math.inf:
         return "With these settings, some hangs are reported but never ended."
-    return f"Worst case over all restarts: {format_duration(seconds)} spent hanging, slow sections aside."
+    aside = "slow sections and timeouts in the code aside"
+    return f"Worst case over all restarts: {format_duration(seconds)} spent hanging, {aside}."
 
 
 class Scene:
@@ -179,8 +180,8 @@ class Scene:
         timeout = format_duration(finding.timeout)
         if finding.section_rank is not None and (section := self._states[finding.section_rank].section):
             return f"The limit of slow_section({section.name!r}) on rank {finding.section_rank} is {timeout}."
-        if finding.timeout_name == "collective" and finding.wait and finding.wait.allowance > finding.timeout:
-            return f"The group's own timeout is {format_duration(finding.wait.allowance)}."
+        if finding.own_timeout:
+            return f"The group's own timeout is {format_duration(finding.own_timeout)}."
         if finding.timeout_name == "startup" and finding.cause == "working":
             return f"The limit is {timeout}, the longer of `startup` and `collective`."
         return f"The `{finding.timeout_name}` limit is {timeout}."
@@ -195,6 +196,8 @@ class Scene:
         declare = f"If it only needs longer, raise {timeout}."
         if finding.timeout_name in ("hang", "collective", "idle"):
             declare = f"{_DECLARE}, or raise {timeout}."
+        if finding.own_timeout and finding.timeout_name != "section":
+            declare = "If it only needs longer, raise the `timeout=` that the code gives to the group."
         conditions = {self._states[rank].condition for rank in finding.culprits}
         condition = _CONDITIONS.get(min(conditions)) if len(conditions) == 1 else None
         aside = f" {'It' if len(finding.culprits) == 1 else 'Each'} {condition}." if condition else ""
