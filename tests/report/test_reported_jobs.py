@@ -148,22 +148,32 @@ def test_report_only_says_what_it_would_have_killed(jobs, stored):
 
 
 @pytest.mark.slow
-def test_a_survivor_completes_the_report_of_a_lost_lead(jobs, stored):
+def test_one_report_spans_a_lost_lead_and_a_suspension(jobs, stored):
     def train() -> None:
-        Gang().sum()
-        print("training")
-        time.sleep(600)
+        if not shared("resumed").exists():
+            print("training")
+            time.sleep(600)
 
-    job = jobs.start(train, ElasticTorch(nnodes=2, timeouts=Timeouts(node_lost=5)))
+    def so_far(rounds):
+        report = json.loads(job.cluster.read(f"{prefix}/multigpu-report-so-far.json"))
+        return report if len(report["rounds"]) == rounds else None
+
+    job = jobs.start(train, ElasticTorch(nnodes="1:2", timeouts=Timeouts(node_lost=5), skip_checks=["*"]))
     job.wait_for_log("training", 2)
-    so_far = f"{job.run.execution.attempts[0].output_prefix}/multigpu-report-so-far.json"
-    wait_until(lambda: b"round_running" in job.cluster.read(so_far) or None, 60, lambda: "the lead stored nothing")
+    prefix = job.run.execution.attempts[0].output_prefix
+    wait_until(lambda: any("so-far" in uri for uri in job.cluster.list(prefix)) or None, 60, job.logs)
+    wait_until(lambda: so_far(1), 60, job.logs)
     job.pod("worker-0").lose()
-    assert job.error().code == "NodeLost"
+    assert wait_until(lambda: so_far(2), 120, job.logs)["term"] == 1
+    job.run.suspend()
+    (jobs.shared / "resumed").touch()
+    job.run.resume()
+    job.result()
     report, deck = stored(job)
-    assert (report["complete"], [pod["fate"] for pod in report["pods"]]) == (False, ["lost", "stayed"])
-    assert report["rounds"][0]["cause"]["code"] == report["events"][-1]["code"] == "NodeLost"
-    assert "The lead was lost" in deck
+    assert [each["cause"] and each["cause"]["code"] for each in report["rounds"]] == ["NodeLost", "Preempted", None]
+    assert [pod["fate"] for pod in report["pods"]][:3] == ["lost", "preempted", "stayed"]
+    assert (report["complete"], len(of_kind(report, "lead_changed")), len(of_kind(report, "verdict"))) == (True, 2, 1)
+    assert "after 2 restarts in place" in deck
 
 
 def test_a_report_that_cannot_be_stored_costs_only_a_warning(jobs, capfd):

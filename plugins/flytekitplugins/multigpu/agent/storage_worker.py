@@ -31,6 +31,7 @@ Operation = Literal[
     "publish",
     "withdraw",
     "report",
+    "read_report",
     "install",
     "inherit",
 ]
@@ -99,6 +100,7 @@ _OPERATIONS: dict[Operation, Callable[[str, str], str | None]] = {
     "offer": record_operations.offer,
     "withdraw": record_operations.withdraw,
     "report": publishing.publish,
+    "read_report": publishing.fetch,
     "install": lambda uri, dest_dir: json.dumps(asdict(bundle.install(uri, dest_dir or None))),
 }
 

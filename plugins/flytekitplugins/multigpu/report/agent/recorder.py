@@ -26,11 +26,11 @@ from ...storage import blobs
 from ...storage.errors import Unavailable
 from ...storage.outage import Outage, pauses
 from ...system.logs import log
-from ..core import lines, model
+from ..core import lines, model, publishing
 from ..core.messages import PodStatus
 from ..core.model import Check, Event, Report
 from ..core.observer import Observer
-from ..core.publishing import Occasion, order_for
+from ..core.publishing import Occasion
 from .safety import harmless
 from .stream import Stream
 
@@ -40,6 +40,9 @@ _RETRY_INTERVAL = 5.0
 _MOST_CHECKS = 64
 # How soon news is stored, for the case that the lead is lost. A large job's report takes longer to write.
 _SOON, _SOON_PER_POD, _EVENTUALLY = 1.0, 0.03, 60.0
+# Without news too: a job that loses all its pods at once is taken to have run until its last report.
+_RENEWAL_INTERVAL = 300.0
+_HANDOVER_TIMEOUT = 2.0
 
 
 class Recorder(EventListener):
@@ -56,6 +59,8 @@ class Recorder(EventListener):
         self._stream: Stream | None = None
         self._due = math.inf
         self._outage = Outage("store the running report")
+        self._last_contact: float | None = None
+        self._inheriting: asyncio.Task[None] | None = None
         self._interim: asyncio.Task[None] | None = None
         self._final: asyncio.Task[None] | None = None
         self._published: Verdict | None = None
@@ -86,14 +91,35 @@ class Recorder(EventListener):
     def beat(self) -> None:
         if self._told_on != self._pod.to_coordinator:
             self._tell()
+        if self._pod.to_coordinator:
+            self._last_contact = self._now()
         observer, is_idle = self._observer, self._interim is None or self._interim.done()
         if observer and self._now() >= self._due and is_idle and self._published is None:
-            self._due = math.inf
+            self._due = self._now() + _RENEWAL_INTERVAL
             self._interim = self._pod.background(self._publish_interim(observer))
 
     @harmless
     def leads(self, roster: Roster, term: int) -> None:
-        self._observer = self._new_observer(roster)
+        self._final = self._published = None
+        self._observer = observer = self._new_observer(roster, term)
+        if term:
+            observer.took_over(self._now(), self._pod.identity.name, self._last_contact)
+            self._inheriting = self._pod.background(self._inherit(observer))
+
+    async def hands_over(self) -> None:
+        async def publish(observer: Observer, earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            await self._publish_interim(observer)
+
+        if self._observer:
+            self._interim = self._pod.background(publish(self._observer, self._interim))
+            await asyncio.wait([self._interim], timeout=_HANDOVER_TIMEOUT)
+
+    def stopped_leading(self) -> None:
+        for task in filter(None, (self._inheriting, self._interim)):
+            task.cancel()
+        self._observer = self._inheriting = self._interim = None
 
     @harmless
     def heard(self, index: int, message: wire.Message) -> None:
@@ -124,9 +150,28 @@ class Recorder(EventListener):
         elif self._observer and self._published and not self._pod.identity.is_local:
             log.info(f"The report: {blobs.join(self._pod.invocation.output_prefix, model.FILE_NAME)}")
 
+    async def _inherit(self, observer: Observer) -> None:
+        """Nothing is stored before this has ended, or it would replace what the last lead stored."""
+        outage, prefix = Outage("read the last lead's report"), self._pod.invocation.output_prefix
+        for pause in pauses(longest=2.0):
+            try:
+                if packed := await self._pod.storage.call("read_report", prefix):
+                    observer.continue_from(self._now(), publishing.unpacked(packed))
+                return
+            except Unavailable as error:
+                outage.announce(str(error))
+            except Exception as error:
+                log.warning(f"The report begins anew, because the last lead's cannot be used: {error}")
+                return
+            await asyncio.sleep(pause)
+
     async def _publish_interim(self, observer: Observer) -> None:
+        if self._inheriting:
+            await asyncio.wait([self._inheriting])
+        # As with the verdict: until ranks run again, the job may yet end with the one that is stored.
+        is_resumed = observer.blank.term > 0 and observer.has_opened_a_round
         try:
-            await self._publish(observer.report(self._now()), "running")
+            await self._publish(observer.report(self._now()), "running-again" if is_resumed else "running")
         except Unavailable as error:
             self._outage.announce(str(error))
             self._due = min(self._due, self._now() + _RETRY_INTERVAL)
@@ -134,8 +179,8 @@ class Recorder(EventListener):
             pass  # The final report will meet the same, and say so.
 
     async def _conclude(self, verdict: Verdict, earlier: asyncio.Task[None] | None) -> None:
-        if earlier:
-            await earlier
+        for task in filter(None, (earlier, self._inheriting)):
+            await asyncio.wait([task])
         occasion: Occasion = "ended-again" if self._published else "ended"
         self._published = verdict
         try:
@@ -159,14 +204,15 @@ class Recorder(EventListener):
             await asyncio.sleep(pause)
 
     async def _publish(self, report: Report, occasion: Occasion) -> None:
-        await self._pod.storage.call("report", self._pod.invocation.output_prefix, order_for(report, occasion))
+        order = publishing.order_for(report, occasion, self._published.term if self._published else None)
+        await self._pod.storage.call("report", self._pod.invocation.output_prefix, order)
 
     def _own_view(self) -> Observer:
         observer = self._new_observer(None)
         observer.heard(self._now(), self._pod.identity.index, self._status())
         return observer
 
-    def _new_observer(self, roster: Roster | None) -> Observer:
+    def _new_observer(self, roster: Roster | None, term: int = 0) -> Observer:
         settings = self._pod.settings
         blank = Report(
             model.VERSION,
@@ -178,17 +224,18 @@ class Recorder(EventListener):
             "running",
             report_only=settings.report_only,
             limits={name: timeout for name, timeout in asdict(settings.timeouts).items() if timeout < math.inf},
+            term=term,
         )
         if target := variable(os.environ, lines.VARIABLE):
             self._stream = self._stream or Stream(target)
 
         def on_event(event: Event) -> None:
             delay = _EVENTUALLY if event.kind == "checkpoint_saved" else _SOON + _SOON_PER_POD * settings.job.pods
-            self._due = min(self._due, event.time + delay)
+            self._due = min(self._due, self._now() + delay)
             if event.kind == "straggler":
                 log.warning(f"{event.text} Look at its share of the data, its CPUs and its GPU.")
             if self._stream and (roster or event.kind == "verdict"):
-                self._stream.put(lines.line(blank, event))
+                self._stream.put(lines.line(observer.blank, event))
 
         observer = Observer(replace(blank, complete=roster is not None), on_event, roster)
         observer.heard(0.0, self._pod.identity.index, self._pod.identity.hello("", ""))

@@ -37,33 +37,37 @@ def with_totals(report: Report) -> Report:
         if round.ended is not None and newest is not None:
             round.checkpoint_age = _rounded(max(0.0, round.ended - newest))
         if round.ended is not None and following:
-            round.seconds_to_recover = _rounded((following.running or following.began) - round.ended)
+            round.seconds_to_recover = _rounded((following.running or following.began) - round.ended - round.paused)
         rounds.append(round)
-    return replace(
-        report,
-        rounds=tuple(rounds),
-        gpu_seconds=_usage(report, lambda round: round.gpus, lambda pod: len(pod.gpus)),
-        rank_seconds=_usage(report, lambda round: round.world_size, lambda pod: pod.slots),
+    gpu_seconds, rank_seconds = usage(report)
+    return replace(report, rounds=tuple(rounds), gpu_seconds=gpu_seconds, rank_seconds=rank_seconds)
+
+
+def usage(report: Report) -> tuple[Usage, Usage]:
+    """In GPU seconds, and in rank seconds."""
+    return (
+        _usage(report, report.dropped.gpu_seconds, lambda round: round.gpus, lambda pod: len(pod.gpus)),
+        _usage(report, report.dropped.rank_seconds, lambda round: round.world_size, lambda pod: pod.slots),
     )
 
 
-def _usage(report: Report, in_round: Callable[[Round], int], in_pod: Callable[[PodRun], int]) -> Usage:
-    useful = lost = 0.0
+def _usage(report: Report, dropped: Usage, in_round: Callable[[Round], int], in_pod: Callable[[PodRun], int]) -> Usage:
+    useful, lost = dropped.useful, dropped.lost
     # From the end, because a checkpoint has kept work only if what came next resumed from it.
     carried, until = True, report.seconds
     for round in reversed(report.rounds):
         ended = until if round.ended is None else round.ended
-        if round.cause is None:
+        if round.cause is None and not round.grew:
             useful += (ended - round.began) * in_round(round)
-            carried = round.resumed
+            carried = round.resumed or (round.ended is None and not round.checkpoints)  # It may yet resume.
         else:
             kept = min(round.last_checkpoint or round.began, ended) - round.began if carried else 0.0
             useful += kept * in_round(round)
-            lost += (until - round.began - kept) * in_round(round)
+            lost += (until - round.began - kept - round.paused) * in_round(round)
             carried = carried and (round.resumed or not round.checkpoints)
         until = round.began
     held = sum(((report.seconds if pod.left is None else pod.left) - pod.joined) * in_pod(pod) for pod in report.pods)
-    return Usage(_rounded(useful), _rounded(lost), _rounded(held))
+    return Usage(_rounded(useful), _rounded(lost), _rounded(held + dropped.held))
 
 
 def _rounded(seconds: float) -> float:

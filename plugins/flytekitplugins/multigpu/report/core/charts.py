@@ -82,7 +82,8 @@ def timeline(report: Report) -> Html:
 
 
 def grid(report: Report, round: Round, cause: Cause | None) -> Html:
-    states = dict.fromkeys(round.finished if round.cause or round.ended is None else range(round.world_size), "done")
+    has_finished = round.ended is not None and not (round.cause or round.grew)
+    states = dict.fromkeys(range(round.world_size) if has_finished else round.finished, "done")
     states |= dict.fromkeys(cause.waiters if cause else (), "waiter")
     states |= {straggler.rank: "slow" for straggler in round.stragglers}
     states |= dict.fromkeys(cause.culprits if cause else (), "culprit")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ...protocol.failure import shorten
 from .model import MAX_TEXT_CHARACTERS, Event
@@ -22,9 +22,18 @@ class EventLog:
 
     def add(self, event: Event) -> None:
         event.text = shorten(event.text, MAX_TEXT_CHARACTERS)
+        self._keep(event)
+        self._on_event(event)
+
+    def restore(self, events: Iterable[Event], dropped: int) -> None:
+        """Takes these for all that has happened so far."""
+        self._kinds, self._count = {}, dropped
+        for event in events:
+            self._keep(event)
+
+    def _keep(self, event: Event) -> None:
         self._kinds.setdefault(event.kind, collections.deque(maxlen=MOST_OF_A_KIND)).append((self._count, event))
         self._count += 1
-        self._on_event(event)
 
     @property
     def events(self) -> tuple[Event, ...]:

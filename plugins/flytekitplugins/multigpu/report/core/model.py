@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import json
 from dataclasses import dataclass, field, is_dataclass
@@ -20,19 +21,21 @@ MAX_TEXT_CHARACTERS = 1_000
 # Readers go by these fields, and none holds text of the task's.
 _NEVER_REDACTED = {"kind", "outcome", "status", "fate", "origin", "release", "code"}
 
-Time = Annotated[float, "Seconds after the report's `started`, on the lead's clock."]
+Time = Annotated[float, "Seconds after the report's `started`, on the clock of the lead of the time."]
 EventKind = Literal[
     "pod_joined",
     "pod_ready",
     "pod_left_out",
     "pod_preempted",
     "pod_lost",
+    "lead_changed",
     "check_failed",
     "round_started",
     "round_running",
     "checkpoint_saved",
     "checkpoint_resumed",
     "fault",
+    "world_grows",
     "would_have_killed",
     "straggler",
     "warning",
@@ -135,6 +138,7 @@ class PodRun:
     gpus: Annotated[tuple[str, ...], "UUIDs, as the check gpu-present saw them."] = ()
     phases: tuple[Phase, ...] = ()
     checks: tuple[Check, ...] = ()
+    incarnation: Annotated[str, "Tells this run of the container from the next."] = ""
 
 
 @dataclass
@@ -170,6 +174,8 @@ class Round:
     checkpoint_age: Annotated[float | None, "Seconds from the attempt's newest checkpoint to `ended`."] = None
     stragglers: tuple[Straggler, ...] = ()
     would_have_killed: Annotated[Cause | None, "The last hang that `report_only` left alone."] = None
+    grew: Annotated[bool, "Whether it was stopped to let more pods in. It then has no cause."] = False
+    paused: Annotated[float, "Seconds between it and the next round in which the job had no pods."] = 0.0
 
 
 @dataclass
@@ -179,6 +185,16 @@ class Usage:
     useful: Annotated[float, "In work that finished, or that a checkpoint kept."] = 0.0
     lost: Annotated[float, "In work that a fault undid, and in restarts."] = 0.0
     held: Annotated[float, "In all, with start-up and spares."] = 0.0
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """The sums of the old rounds and runs of pods that are no longer listed."""
+
+    rounds: int = 0
+    faults: Annotated[dict[str, int], "How many of those rounds ended with each code."] = field(default_factory=dict)
+    gpu_seconds: Usage = field(default_factory=Usage)
+    rank_seconds: Usage = field(default_factory=Usage)
 
 
 @dataclass(frozen=True)
@@ -204,6 +220,18 @@ class Report:
     rounds: tuple[Round, ...] = ()
     events: tuple[Event, ...] = ()
     events_dropped: int = 0
+    dropped: Dropped = field(default_factory=Dropped)
+    term: Annotated[int, "0 under the attempt's first lead, and higher after each takeover or resumption."] = 0
+
+    @property
+    def restarts(self) -> int:
+        return max(0, self.dropped.rounds + len(self.rounds) - 1)
+
+    @property
+    def faults(self) -> collections.Counter[str]:
+        """How many rounds ended with each code."""
+        listed = collections.Counter(round.cause.code for round in self.rounds if round.cause)
+        return collections.Counter(self.dropped.faults) + listed
 
     def assignments(self, round: Round) -> list[tuple[PodRun, range]]:
         assignments, first = [], 0

@@ -7,53 +7,69 @@ from dataclasses import replace
 
 from ...protocol import actions
 from ...protocol import messages as m
-from ...protocol.failure import shorten
 from ...protocol.roster import Roster
 from ...protocol.wire import Message
-from ...settings.job import MAX_PODS
-from . import accounts
+from . import accounts, succession, trimming
 from .event_log import EventLog
 from .messages import PodStatus
 from .model import Cause, Check, Event, Phase, PodRun, Report, Round
 from .round_observer import RoundObserver
 
-_ROUNDS_IN_FULL = 5
-_MOST_POD_RUNS = 2 * MAX_PODS
 _PODS_WITH_REASONS = 100
 
 
 class Observer:
     """In the lead's agent: the report so far.
 
-    `now` is always in seconds since the start of `blank`, the report in which nothing has happened yet.
+    `now` is always in seconds since the start of `blank`, the report in which nothing has happened yet. The report's
+    own times count from an earlier start once it continues another.
     """
 
     def __init__(self, blank: Report, on_event: Callable[[Event], None], roster: Roster | None = None) -> None:
-        self._blank = blank
+        self.blank = blank
+        self._offset = 0.0
+        self._takeover = succession.Takeover(0.0)
         self._roster = roster
         self._event_log = EventLog(on_event)
         self._pods: list[PodRun] = []
         self._positions: dict[int, int] = {}
-        self._incarnations: dict[int, str] = {}
         self._shared_checks: dict[tuple[Check, ...], tuple[Check, ...]] = {}
         self._rounds: list[Round] = []
         self._round: RoundObserver | None = None
         self._concluded = False
 
     def report(self, now: float) -> Report:
-        events, dropped = self._event_log.events, self._event_log.dropped
-        report = replace(self._blank, seconds=now, pods=tuple(self._pods), rounds=tuple(self._rounds))
-        return accounts.with_totals(replace(report, events=events, events_dropped=dropped))
+        return accounts.with_totals(self._with_events(self._records(self._time(now))))
+
+    @property
+    def has_opened_a_round(self) -> bool:
+        return self._round is not None
+
+    def took_over(self, now: float, name: str, last_contact: float | None) -> None:
+        """The attempt has had a lead before. `last_contact` is None in a pod that never heard from one."""
+        self._takeover = succession.Takeover(now, last_contact)
+        self._event_log.add(Event(now, "lead_changed", f"pod {name} leads the job from here on.", name))
+
+    def continue_from(self, now: float, earlier: Report) -> None:
+        """`earlier` is what that lead stored. It may come after this one has begun."""
+        own = self._with_events(self._records(now))
+        self._offset = succession.offset_of(own, earlier, self._takeover)
+        whole = succession.joined(earlier, own, self._takeover)
+        self._event_log.restore(whole.events, whole.events_dropped)
+        self._keep(whole)
+        if self._round:
+            self._round.shift(self._offset)
 
     def conclude(self, now: float, verdict: m.Verdict) -> Report:
         cause = Cause.of(verdict.failure) if verdict.failure else None
         if not self._concluded:
             self._concluded = True
-            self._note_unfit(now)
-            self._event_log.add(accounts.verdict_event(now, cause))
+            self._note_unfit(self._time(now))
+            self._event_log.add(accounts.verdict_event(self._time(now), cause))
         return accounts.concluded(self.report(now), cause)
 
     def heard(self, now: float, index: int, message: Message) -> None:
+        now = self._time(now)
         if isinstance(message, m.Hello):
             self._on_hello(now, message)
         elif index in self._positions:
@@ -70,6 +86,7 @@ class Observer:
                 self._round.heard(now, index, message)
 
     def decided(self, now: float, action: actions.Action) -> None:
+        now = self._time(now)
         match action:
             case actions.Send(_, m.Open(number, _, assignments)):
                 self._open_round(now, number, assignments)
@@ -83,19 +100,39 @@ class Observer:
                     self._event_log.add(Event(now, "warning", " ".join(text.splitlines()[:2])))
             case _ if self._round:
                 self._round.decided(now, action)
+            case actions.Diagnosed(failure):
+                self._takeover = replace(self._takeover, reason=failure)
+
+    def _time(self, now: float) -> float:
+        return round(now + self._offset, 3)
+
+    def _records(self, now: float) -> Report:
+        return replace(self.blank, seconds=now, pods=tuple(self._pods), rounds=tuple(self._rounds))
+
+    def _with_events(self, report: Report) -> Report:
+        return replace(report, events=self._event_log.events, events_dropped=self._event_log.dropped)
+
+    def _keep(self, report: Report) -> None:
+        report = trimming.trimmed(report)
+        self.blank = replace(self.blank, started=report.started, dropped=report.dropped)
+        self._pods, self._rounds = list(report.pods), list(report.rounds)
+        self._positions = {pod.index: position for position, pod in enumerate(self._pods)}
+        self._shared_checks = {pod.checks: pod.checks for pod in self._pods}
 
     def _on_hello(self, now: float, hello: m.Hello) -> None:
         # The coordinator has yet to drop a predecessor that is still connected.
         if self._roster and hello.index in self._roster.members and hello.index in self._positions:
             self._lose(now, hello.index, "it connected again")
-        is_back = self._incarnations.get(hello.index) == hello.incarnation
-        self._incarnations[hello.index] = hello.incarnation
-        if hello.index in self._positions and (is_back or len(self._pods) >= _MOST_POD_RUNS):
-            pod = self._pods[self._positions[hello.index]]
+        pod = self._pods[self._positions[hello.index]] if hello.index in self._positions else None
+        if pod and pod.incarnation == hello.incarnation[:64]:
             pod.left, pod.fate = None, "stayed"
         else:
+            if len(self._pods) > (trimming.ROUNDS_IN_FULL + 2) * len(self._positions) + trimming.MOST_FORMER_PODS:
+                self._keep(self._records(now))  # A spare can come and go without any new round.
             self._positions[hello.index] = len(self._pods)
-            self._pods.append(PodRun(hello.index, hello.name[:253], hello.node[:253], now))
+            self._pods.append(
+                PodRun(hello.index, hello.name[:253], hello.node[:253], now, incarnation=hello.incarnation[:64])
+            )
         where = f" on node {hello.node}" if hello.node else ""
         self._event_log.add(Event(now, "pod_joined", f"pod {hello.name} joined{where}.", hello.name))
 
@@ -103,7 +140,7 @@ class Observer:
         member = self._roster.members.get(index) if self._roster else None
         if member is None:  # Otherwise its successor is there, and `_on_hello` has seen to this one.
             self._lose(now, index, how)
-        if self._round and silence > self._blank.limits.get("node_lost", silence):
+        if self._round and silence > self.blank.limits.get("node_lost", silence):
             self._round.fell_silent(now - silence, index)
 
     def _lose(self, now: float, index: int, how: str) -> None:
@@ -136,9 +173,5 @@ class Observer:
         positions = tuple(self._positions[assignment.index] for assignment in assignments)
         gpus = sum(len(self._pods[position].gpus) for position in positions)
         self._rounds.append(Round(number, now, sum(assignment.slots for assignment in assignments), gpus, positions))
-        self._round = RoundObserver(self._rounds[-1], assignments, self._event_log, self._blank.report_only)
-        for old in self._rounds[-_ROUNDS_IN_FULL - 1 : -_ROUNDS_IN_FULL]:
-            old.pods, old.finished, old.would_have_killed = (), (), None
-            if cause := old.cause:
-                brief = replace(cause, summary=shorten(cause.summary, 300), detail="", last_output="")
-                old.cause = replace(brief, notes=(), culprits=(), waiters=(), stacks=())
+        self._round = RoundObserver(self._rounds[-1], assignments, self._event_log, self.blank.report_only)
+        self._keep(self._records(now))

@@ -88,8 +88,15 @@ class RoundObserver:
                     self._say(now, "would_have_killed", failure.summary, failure=failure)
                 else:
                     self._stall, self._first_sign = stall, min(self._first_sign, now - lasted)
+            case actions.Diagnosed(Failure(code="Growing") as growing):
+                if round.ended is None:
+                    round.ended, round.grew = now, True
+                    self._say(now, "world_grows", f"Round {round.number} is stopped: {growing.summary}")
             case actions.Diagnosed(failure):
                 self._on_diagnosis(now, failure)
+
+    def shift(self, offset: float) -> None:
+        self._first_sign += offset
 
     def fell_silent(self, since: float, index: int) -> None:
         if index in self._assignments and not self._finished.issuperset(self._assignments[index].ranks):
@@ -110,7 +117,7 @@ class RoundObserver:
         if record.ended is None:
             record.ended, record.finished = now, tuple(sorted(self._finished))
             record.seconds_to_detect = round(now - min(now, self._first_sign), 3)
-        record.cause = cause
+        record.cause, record.grew = cause, False
 
     def _grouped_stacks(self, culprits: set[int]) -> tuple[Stack, ...]:
         """The culprits' come first, and then the rarest."""

@@ -41,6 +41,7 @@ def _describe(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
         "description": hint.__doc__,
         "type": "object",
         "properties": properties,
-        "required": list(properties),
+        # Reports of earlier releases lack the fields that were added since, all of which have defaults.
+        "required": [f.name for f in dataclasses.fields(hint) if f.default is f.default_factory is dataclasses.MISSING],
     }
     return {"$ref": f"#/$defs/{hint.__name__}"}

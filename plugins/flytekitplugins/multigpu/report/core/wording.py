@@ -29,8 +29,8 @@ def status(report: Report) -> str:
 def sentence(report: Report) -> str:
     if report.verdict:
         return report.verdict.summary
-    codes = name_some(dict.fromkeys(round.cause.code for round in report.rounds if round.cause))
-    restarts = f", after {count(len(report.rounds) - 1, 'restart')} in place ({codes})" if report.rounds[1:] else ""
+    codes = name_some([*report.faults, *["to grow"] * any(round.grew for round in report.rounds)])
+    restarts = f", after {count(report.restarts, 'restart')} in place ({codes})" if report.restarts else ""
     if report.outcome == "running":
         return f"There was no verdict yet {duration(report.seconds)} into the attempt{restarts}."
     return f"Every rank finished{restarts}."
@@ -39,7 +39,7 @@ def sentence(report: Report) -> str:
 def figures(report: Report) -> dict[str, str]:
     found = {"Duration": duration(report.seconds), "Pods": f"{len({pod.index for pod in report.pods}):,}"}
     if report.rounds:
-        found |= {"Ranks": f"{report.rounds[-1].world_size:,}", "Restarts": str(len(report.rounds) - 1)}
+        found |= {"Ranks": f"{report.rounds[-1].world_size:,}", "Restarts": f"{report.restarts:,}"}
         unit, usage = ("GPU", report.gpu_seconds) if report.gpu_seconds.held else ("rank", report.rank_seconds)
         found |= {f"Useful {unit} time": duration(usage.useful), f"Lost {unit} time": duration(usage.lost)}
     return found
@@ -54,7 +54,8 @@ def round_table(report: Report) -> list[list[str]]:
     rows = [["Round", "Ranks", "Ran for", "Began from", "End", "Detected in", "Recovered in", "Checkpoint age"]]
     for round in report.rounds[-50:]:
         ran = duration((report.seconds if round.ended is None else round.ended) - round.began)
-        end = round.cause.code if round.cause else "running" if round.ended is None else "finished"
+        end = "to grow" if round.grew else "running" if round.ended is None else "finished"
+        end = round.cause.code if round.cause else end
         times = map(optional, (round.seconds_to_detect, round.seconds_to_recover, round.checkpoint_age))
         rows.append([str(round.number), f"{round.world_size:,}", ran, _origin(round), end, *times])
     return rows
