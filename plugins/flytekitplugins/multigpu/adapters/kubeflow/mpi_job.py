@@ -49,6 +49,8 @@ class MpiJob(Cluster):
         return 0 if own.hosts_ranks else super().leaving_status(own)
 
     async def end_job(self, pod: Pod, lead: LeadRecord | None, silent_since: float) -> None:
+        if not pod.identity.hosts_ranks:
+            return  # This is the launcher, whose exit ends the job.
         name, namespace = pod.name_of(self.lead_index), _namespace()
         kubectl = f"kubectl --namespace {namespace or '<namespace>'}"
         if lead is None:
