@@ -1,4 +1,4 @@
-"""Whole jobs under seeded faults on a virtual clock, until enough faults have been injected. Fails on a broken invariant.
+"""Whole jobs under seeded faults, on a virtual clock. Fails on a broken invariant.
 
 \b
 python benchmarks/simulate.py [--faults 10000] [--first-seed 0]

@@ -1,4 +1,4 @@
-"""One attempt on a virtual clock, with the operator, the kubelet and Flyte, its faults, and what must hold throughout."""
+"""One attempt on a virtual clock: the operator, the kubelet and Flyte, its faults, and its invariants."""
 
 import asyncio
 import collections
