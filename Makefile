@@ -13,13 +13,13 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # A step's output is shown only if it fails.
 QUIETLY := sh -c 'output=$$("$$@" 2>&1) || { status=$$?; printf "%s\n" "$$output" "Failed: $$*" >&2; exit $$status; }' --
 
-.PHONY: demo test test-slow test-all test-platform test-stores test-horovod-nccl lint bench bytecode
+.PHONY: demo test test-slow test-all test-platform test-stores test-versions test-gpu test-horovod-nccl lint bench model bytecode
 
 demo: .venv/.horovod bytecode
 	@echo "==> Training with Horovod on a dev-cluster of two pods"
 	@$(BIN)/python examples/demo.py
 
-test: .venv/.dev .venv/.horovod bytecode
+test: .venv/.dev .venv/.horovod model bytecode
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slow: override ARGS += --slow
@@ -37,16 +37,42 @@ test-stores: $(TOOLS)/.installed $(STORE_TOOLS)/.azurite $(STORE_TOOLS)/.gcs .ve
 	PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin STORE_TOOLS=$(CURDIR)/$(STORE_TOOLS) \
 		CONTRACT_STORES="folder moto minio minio_tls azurite fake_gcs" $(BIN)/pytest --slow tests/storage/test_contract.py $(ARGS)
 
-# Compiles and links what every CUDA image with Horovod does. It needs no GPU, and runs nothing on one.
-NCCL_BUILD := .venv/horovod-nccl
+# One short job on the lowest torch and flytekit that pyproject.toml accepts, and one on the highest.
+# Each takes 7 GB while it runs, and is removed if it passes.
+PINS_lowest := torch==2.8.0 flytekit==1.16.0 flytekitplugins-kfpytorch==1.16.0
+test-versions: test-versions-lowest test-versions-highest
+test-versions-%: $(UV) bytecode
+	@echo "==> Installing the $* torch and flytekit"
+	@$(QUIETLY) $(UV) venv --clear --python $(BIN)/python .venv/$*
+	@$(QUIETLY) $(UV) pip install --no-cache --python .venv/$* --editable '.[torch]' $(PINS_$*) numpy pytest pytest-timeout
+	env -u PYTHONDONTWRITEBYTECODE VERSIONS=$* .venv/$*/bin/pytest tests/versions -k "not older_torch" $(ARGS)
+	rm -rf .venv/$*
+
+# The next two share an environment of 6 GB, so that test-gpu also tries Horovod once that is built.
+GPU_ENV := .venv/gpu
 CUDA_ARCHITECTURE ?= 90
-test-horovod-nccl: $(UV)
-	@echo "==> Installing $(TORCH) and the nvcc of its CUDA release into $(NCCL_BUILD) (6 GB)"
-	@$(QUIETLY) $(UV) venv --allow-existing --python $(BIN)/python $(NCCL_BUILD)
-	@$(QUIETLY) $(UV) pip install --python $(NCCL_BUILD) --editable '.[horovod]' $(TORCH) 'cuda-toolkit[nvcc,cccl]' pip
-	HOROVOD_CUDA_HOME=$$(echo $(CURDIR)/$(NCCL_BUILD)/lib/*/site-packages/nvidia/cu[0-9]*) \
+INSTALL_FOR_GPUS = $(QUIETLY) $(UV) pip install --python $(GPU_ENV) --editable '.[horovod]' $(TORCH) pip pytest pytest-timeout
+
+$(GPU_ENV)/bin/python: | $(UV)
+	@$(QUIETLY) $(UV) venv --python $(BIN)/python $(GPU_ENV)
+
+# On this machine's GPUs, which must be idle. It asks for one before it installs anything.
+test-gpu:
+	@$(PYTHON) tests/gpu/require_gpu.py
+	@$(MAKE) --no-print-directory --silent $(GPU_ENV)/bin/python bytecode
+	@echo "==> Installing $(TORCH) into $(GPU_ENV)"
+	@$(INSTALL_FOR_GPUS)
+	@$(GPU_ENV)/bin/python tests/gpu/require_gpu.py --torch
+	$(GPU_ENV)/bin/pytest tests/gpu $(ARGS)
+
+# Compiles and links what every CUDA image with Horovod does. It needs no GPU, and runs nothing on one.
+test-horovod-nccl: $(GPU_ENV)/bin/python
+	@echo "==> Installing $(TORCH) and the nvcc of its CUDA release into $(GPU_ENV)"
+	@$(INSTALL_FOR_GPUS) 'cuda-toolkit[nvcc,cccl]'
+	HOROVOD_CUDA_HOME=$$(echo $(CURDIR)/$(GPU_ENV)/lib/*/site-packages/nvidia/cu[0-9][0-9]) \
 		HOROVOD_BUILD_CUDA_CC_LIST=$(CUDA_ARCHITECTURE) \
-		$(NCCL_BUILD)/bin/flyte-multigpu install-horovod --require-nccl --rebuild --cache-dir $(NCCL_BUILD)/cache $(ARGS)
+		$(GPU_ENV)/bin/flyte-multigpu install-horovod --require-nccl --rebuild --cache-dir $(GPU_ENV)/cache $(ARGS)
+	$(GPU_ENV)/bin/python -c 'import horovod.torch as hvd; assert hvd.nccl_built() and hvd.cuda_built()'
 
 # About two hours, half an hour of it watching an agent. scale.py and soak.py need root.
 FIGURES := build/figures.json
@@ -65,6 +91,13 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Not stamped in .venv, because Hugging Face's cache can be cleared without it.
+MODEL := distilbert/distilgpt2
+HAS_MODEL := import huggingface_hub as hub; exit(not all(hub.try_to_load_from_cache("$(MODEL)", name) for name in ("model.safetensors", "tokenizer.json")))
+GET_MODEL := import huggingface_hub as hub; hub.snapshot_download("$(MODEL)", allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+model: .venv/.dev
+	@$(BIN)/python -c '$(HAS_MODEL)' || { echo "==> Downloading $(MODEL) (350 MB)"; $(QUIETLY) $(BIN)/python -c '$(GET_MODEL)'; }
 
 # As an ordinary install has. With PYTHONDONTWRITEBYTECODE set, every process of every pod would compile it again.
 bytecode: | $(BIN)/python
