@@ -1,18 +1,15 @@
-"""Seeded faults of every kind, one after another, in real jobs on the dev-cluster. Needs root, for silent nodes.
+"""One job with default settings, through seeded faults of every kind, on the dev-cluster. Needs root, for silent nodes.
 
-python benchmarks/soak.py [--first-seed 0] [--jobs 10] [--faults 10]
+It must stay in its first attempt, name each cause, and end with the weights of an undisturbed run.
 """
 
 import collections
 import contextlib
-import ctypes
 import io
-import json
-import os
+import itertools
 import random
 import re
 import signal
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,138 +17,112 @@ from pathlib import Path
 import click
 import kit  # noqa: F401
 import psutil
-from flytekit.exceptions.user import FlyteRecoverableException
+from long_job import CONFIGS, LongJob
 
-from flytekitplugins.multigpu import ElasticTorch, SafeHorovod, Timeouts, checkpoints
 from harness import Jobs
-from toolkit import Gang, shared
 
-SURVIVED = {
-    "sigkill": "RankCrashed",
-    "segfault": "RankCrashed",
-    "exit": "RankCrashed",
-    "recoverable": "USER:Recoverable",
-    "sleep": "RankHung",
-    "sigstop": "RankHung",
-    "pod killed": "NodeLost",
-    "pod silent": "NodeLost",
-    "pod evicted": "Preempted",
+# How many of every 200 faults are of each kind, and the cause that the job must give.
+FAULTS = {
+    ("rank", "sigkill"): (30, "RankCrashed"),
+    ("rank", "segfault"): (25, "RankCrashed"),
+    ("rank", "exit"): (20, "RankCrashed"),
+    ("rank", "recoverable"): (25, "USER:Recoverable"),
+    ("rank", "sleep"): (1, "RankHung"),
+    ("rank", "sigstop"): (1, "RankHung"),
+    ("follower", "killed"): (22, "NodeLost"),
+    ("follower", "deleted"): (22, "Preempted"),
+    ("follower", "evicted"): (16, "NodeLost"),
+    ("follower", "lost"): (4, "NodeLost"),
+    ("follower", "cut off"): (4, "NodeLost"),
+    ("lead", "killed"): (4, "NodeLost"),
+    ("lead", "deleted"): (4, "Preempted"),
+    ("lead", "evicted"): (3, "NodeLost"),
+    ("lead", "lost"): (5, "NodeLost"),
+    ("lead", "cut off"): (2, "NodeLost"),
+    ("lead", "paused"): (2, "NodeLost"),
+    ("job", "suspended"): (10, "Preempted"),
 }
-FINAL = {"bug": "USER:RuntimeError", "lead killed": "NodeLost", "lead silent": "NodeLost", "lead evicted": "Preempted"}
-WORLD_SIZE = 4
 
 
-def train() -> str:
-    """Adds up the steps' numbers on every rank. On SIGTERM it returns, as Trainer does, to invite a false success."""
-    gang, signals = Gang(), []
-    signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
-    resume, file = checkpoints.latest(), checkpoints.scratch_dir() / "state"
-    step, total = json.loads(resume.read_text()) if resume else (0, 0)
-    saves = 0
-    while not gang.sum(shared("done").exists() or bool(signals)):
-        step += 1
-        total += gang.sum(step % 7)
-        time.sleep(0.02)
-        if step % 10 == 0:
-            if gang.rank == 0:
-                file.write_text(json.dumps([step, total]))
-            checkpoints.save(file, step=step)
-            if (saves := saves + 1) == 3 and gang.rank == 0:
-                print("under way")
-        if (order := shared(f"fault-{gang.rank}")).exists():
-            fault = order.read_text()
-            order.unlink()
-            if fault == "segfault":
-                ctypes.string_at(0)
-            if fault == "exit":
-                os._exit(0)
-            if fault == "sleep":
-                time.sleep(600)
-            if fault in ("sigkill", "sigstop"):
-                os.kill(os.getpid(), signal.Signals[fault.upper()])
-            raise FlyteRecoverableException("try again") if fault == "recoverable" else ValueError("a bug")
-    return json.dumps([step, total])
+def send(pod, number):
+    for pid in pod.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(pid).send_signal(number)
 
 
-def inject(jobs, job, fault, chance):
-    """Returns the words that must name the culprit."""
-    if " " not in fault:
-        rank = chance.randrange(WORLD_SIZE)
-        (jobs.shared / "order").write_text(fault)
-        (jobs.shared / "order").rename(jobs.shared / f"fault-{rank}")
-        return f"rank {rank} on pod"
-    who, what = fault.split()
-    follower = re.findall(r"starting a world of \d+ on \S+, \S+-(worker-\d)", job.pod("worker-0").log())[-1]
-    pod = job.pod("worker-0" if who == "lead" else follower)
-    {"killed": pod.kill, "evicted": pod.evict, "silent": pod.lose if who == "lead" else pod.disconnect}[what]()
-    return pod.name
-
-
-def ranks_alive(job):
-    names = []
-    for pid in job.cluster.processes():
-        try:
-            names.append(psutil.Process(pid).name())
-        except psutil.NoSuchProcess:
-            continue
-    return sorted(name for name in names if name.startswith("rank-"))
-
-
-def soak(jobs, seed, faults, injected):
-    chance = random.Random(seed)
-    timeouts = Timeouts(hang=4, node_lost=4, shutdown=4)
-    config = (ElasticTorch, SafeHorovod)[seed % 2](
-        nnodes=2, nproc_per_node=2, spares=1, max_restarts=99, timeouts=timeouts
-    )
-    job = jobs.start(train, config)
-    lead = job.pod("worker-0")
-    ending = [*FINAL, None][seed % 5]
-    job.wait_for_log("] under way")
-    for number in range(1, faults + (ending is None)):
-        injected[fault := chance.choice(list(SURVIVED))] += 1
-        time.sleep(chance.random() / 2)
-        culprit = inject(jobs, job, fault, chance)
-        cause = lead.wait_for_log(rf"Restarting \({number} of 99\) after (.*)", 120)[1]
-        assert cause.startswith(f"{SURVIVED[fault]}: ") and culprit in cause, f"{fault} of {culprit}: {cause}"
-        for pod in job.pods():
-            if fault == "pod silent" and pod.name == culprit and not pod.ended.is_set():
-                pod.reconnect()
-        job.wait_for_log("] under way", count=number + 1)
-        if fault == "pod silent":
-            time.sleep(timeouts.node_lost)  # By then the pod that was cut off has given up its own ranks.
-        assert ranks_alive(job) == [f"rank-{rank}" for rank in range(WORLD_SIZE)], f"after {fault}: {ranks_alive(job)}"
-    if ending is None:
-        (jobs.shared / "done").touch()
-        step, total = json.loads(job.result())
-        assert total == WORLD_SIZE * sum(each % 7 for each in range(1, step + 1)), "steps were lost or repeated"
+@contextlib.contextmanager
+def fault(job, who, what, chance):
+    """Gives the words that must name the culprit. What lasts is mended once the job has recovered."""
+    if who == "rank":
+        job.order(rank := chance.randrange(2), what)
+        yield f"rank {rank} on pod"
+    elif who == "job":
+        job.job.suspend()
+        job.job.resume()
+        yield "got SIGTERM"
     else:
-        injected[ending] += 1
-        culprit, error = inject(jobs, job, ending, chance), job.error()
-        assert error.code == FINAL[ending] and culprit in error.message, f"{ending} of {culprit}: {error.message}"
-    if ending != "lead silent":
-        job.assert_nothing_left()
+        pod = job.lead() if who == "lead" else job.follower()
+        harm, mend = {
+            "killed": (pod.kill, None),
+            "deleted": (pod.evict, None),
+            "evicted": (pod.evict_for_pressure, None),
+            "lost": (pod.lose, pod.evict),
+            "cut off": (pod.disconnect, pod.reconnect),
+            "paused": (lambda: send(pod, signal.SIGSTOP), lambda: send(pod, signal.SIGCONT)),
+        }[what]
+        harm()
+        yield pod.name
+        if mend:
+            mend()
+
+
+def soak(job, faults, chance):
+    job.await_training()
+    job.await_all_pods()
+    for number, (who, what) in enumerate(faults, 1):
+        assert job.ranks_alive() == ["rank-0", "rank-1"], f"before fault {number}: {job.ranks_alive()}"
+        time.sleep(chance.random() / 2)
+        read, before, began = {pod: len(pod.log()) for pod in job.job.pods()}, job.status, time.monotonic()
+        with fault(job, who, what, chance) as culprit:
+            job.await_training()
+        logs = "".join(pod.log()[read.get(pod, 0) :] for pod in job.job.pods())
+        causes = re.findall(r"(?:Restarting \(.*?\)|from now on, in term \d+,) after (.*)", logs)
+        click.echo(
+            f"{number:4} {who} {what}: {time.monotonic() - began:.1f} s, from step {job.status['resumed']}", err=True
+        )
+        code = FAULTS[who, what][1]
+        assert any(each.startswith(f"{code}: ") and culprit in each for each in causes), f"{culprit}: {causes}"
+        assert job.status["resumed"] > before["resumed"], "a checkpoint was lost"
+        if who != "rank":
+            job.await_all_pods()
 
 
 @click.command(help=__doc__)
-@click.option("--first-seed", type=int, default=0)
-@click.option("--jobs", "count", type=click.IntRange(min=1), default=10)
-@click.option("--faults", type=click.IntRange(min=1), default=10, help="In each job.")
-def main(first_seed, count, faults):
-    injected, wrong = collections.Counter(), 0
-    for seed in range(first_seed, first_seed + count):
-        with tempfile.TemporaryDirectory() as directory:
-            jobs = Jobs(Path(directory))
-            try:
-                with contextlib.redirect_stdout(io.StringIO()) as logs:
-                    soak(jobs, seed, faults, injected)
-                click.echo(f"Job {seed}: right", err=True)
-            except (AssertionError, TimeoutError) as error:
-                wrong += 1
-                click.echo(f"Job {seed}: WRONG: {error}\n{logs.getvalue()}", err=True)
-            finally:
-                jobs.close()
-    click.echo(f"{injected.total()} faults, {wrong} of {count} jobs wrong: {dict(injected)}", err=True)
-    sys.exit(wrong > 0)
+@click.option("--seed", type=int, default=0)
+@click.option("--faults", "count", type=click.IntRange(min=1), default=200)
+@click.option("--launcher", type=click.Choice(list(CONFIGS)), default="torch")
+def main(seed, count, launcher):
+    chance = random.Random(seed)
+    mix = [kind for kind, (share, _) in FAULTS.items() for _ in range(share)]
+    faults = list(itertools.islice(itertools.cycle(chance.sample(mix, len(mix))), count))
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as directory, contextlib.closing(Jobs(Path(directory))) as jobs:
+        job = LongJob(jobs, launcher)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                soak(job, faults, chance)
+                steps, weights = job.finish()
+                took = time.monotonic() - began
+                assert job.undisturbed(steps) == [steps, weights], "the weights differ from an undisturbed run's"
+        except (AssertionError, TimeoutError) as error:
+            with tempfile.NamedTemporaryFile("w", prefix="soak-", suffix=".log", delete=False) as file:
+                file.write(job.job.logs())
+            raise click.ClickException(f"{error}\nThe pods' logs are in {file.name}") from error
+        attempts = len(job.job.run.execution.attempts)
+    click.echo(
+        f"{count} faults in {took / 60:.0f} min, {attempts} attempt: {dict(collections.Counter(w for w, _ in faults))}"
+    )
+    click.echo(f"The weights after {steps} steps equal those of an undisturbed run.")
 
 
 if __name__ == "__main__":
