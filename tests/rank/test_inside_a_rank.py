@@ -148,7 +148,8 @@ def out_of_memory(asked="2.00 GiB", free="1.06 GiB", allocated="76.50 GiB", unus
         ),
         torch.OutOfMemoryError(
             "Allocation on device 3 would exceed allowed memory. (out of memory)\nCurrently allocated     : 76.50 GiB\n"
-            "Requested               : 2.00 GiB\nDevice limit            : 79.15 GiB\nFree (according to CUDA): 1.06 GiB"
+            "Requested               : 2.00 GiB\nDevice limit            : 79.15 GiB\n"
+            "Free (according to CUDA): 1.06 GiB"
         ),
         chained(RuntimeError("step 7 failed"), cause=out_of_memory()),
     ],

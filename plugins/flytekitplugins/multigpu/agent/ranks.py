@@ -12,9 +12,10 @@ from pathlib import Path
 from ..hangs.core import side_failure_files
 from ..protocol.failure import Failure
 from ..protocol.messages import RankAwaits, RankFinished, RoundFailed, Start, StopReason
+from ..protocol.raising import RankRaising
 from ..protocol.rank_messages import OTHERS_AT_WORK, ExitHandlersEnded, RankAssignment
 from ..protocol.wire import Message
-from ..system import crash_dump, memory
+from ..system import crash_dump, memory, memory_wording
 from ..system.logs import KEPT_LINES, log
 from ..system.spawner import ChildProcess
 from ..system.wording import how_it_ended
@@ -129,6 +130,9 @@ class RankGroup:
 
     async def _listen(self, rank: Rank, worker: ChildProcess) -> None:
         async for message in worker.link:
+            if isinstance(message, RoundFailed) and message.failure.provenance == "bare":
+                # An exit with only a status has mostly printed its reason.
+                message = replace(message, failure=message.failure.with_output_tail(await worker.output_tail(0.02)))
             self._hear(rank, message)
 
     def _hear(self, rank: Rank, message: Message) -> None:
@@ -138,7 +142,7 @@ class RankGroup:
             rank.result = message
         elif isinstance(message, RoundFailed | ExitHandlersEnded):
             self._report(rank, message if isinstance(message, RoundFailed) else rank.result)
-        elif isinstance(message, RankAwaits):
+        elif isinstance(message, RankAwaits) or (isinstance(message, RankRaising) and not self._stopping):
             self._pod.send(message)
 
     def _report(self, rank: Rank, outcome: RankFinished | RoundFailed | None) -> None:
@@ -167,10 +171,8 @@ class RankGroup:
             pod=name,
             symptom=str(status),
         )
-        if status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
-            return replace(failure, remedy="the pod ran out of memory. Raise the task's memory limit, or use less.")
         if status == -signal.SIGKILL:
-            return replace(failure, remedy="this is most often the kernel's answer to a lack of memory. Check its use.")
+            return replace(failure, remedy=memory_wording.for_a_kill(self._oom_kills))
         if status == -signal.SIGBUS:
-            return replace(failure, remedy="this is most often a full /dev/shm. Raise `@task(shared_memory=...)`.")
+            return replace(failure, remedy=memory_wording.for_a_bus_error())
         return failure

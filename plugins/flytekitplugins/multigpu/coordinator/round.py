@@ -14,9 +14,11 @@ from ..protocol import diagnoses
 from ..protocol.actions import Action, Send, Wake
 from ..protocol.failure import Failure
 from ..protocol.messages import AllReturned, HeldOutputs, PodAssignment, RankFinished, ReturnedFiles, StopReason
+from ..protocol.raising import RankRaising
 from ..protocol.wire import Message
 from .causes import Causes
 from .inquiry import Inquiry
+from .raising import Raising
 
 # A bystander's error can outrun its cause: the culprit may close its sockets in a `finally` block first.
 WAIT_FOR_CAUSE = 5.0
@@ -73,6 +75,7 @@ class CurrentRound:
     def __post_init__(self) -> None:
         self.world_size = sum(assignment.slots for assignment in self.assignments.values())
         self._causes = Causes(self.world_size)
+        self._raising = Raising()
         self._first_cause_at = math.inf
         self._wake_at: set[float] = set()
 
@@ -137,6 +140,8 @@ class CurrentRound:
         self.fail(failure, now)
 
     def fail(self, failure: Failure, now: float) -> None:
+        for earlier in self._raising.take_before(failure):
+            self.fail(earlier, now)
         if failure.rank is not None:
             self.failed.add(failure.rank)
         if self.failure is None:
@@ -150,6 +155,10 @@ class CurrentRound:
         """Sees every message of this round."""
         if self.inquiry and isinstance(message, RankStatesReply):
             self.inquiry.heard(index, message)
+        elif isinstance(message, RankRaising) and self.hosts(index, message.rank):
+            self._raising.heard(message)
+            if self.failure and message.failure:
+                self.fail(message.failure, self.first_failed_at)
 
     def advance_hearing(self, now: float) -> list[Action]:
         """Asks where the silent ranks are, and has the coordinator look again when their time is up."""

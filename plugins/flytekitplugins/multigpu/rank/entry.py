@@ -12,7 +12,7 @@ from ..protocol.messages import RankAwaits, RankFinished, RoundFailed
 from ..protocol.rank_messages import IN_RANK_VARIABLE, ExitHandlersEnded, RankAssignment
 from ..system import crash_dump
 from ..system.child import Channel
-from . import errors, exits, helper_deaths, local_exception, provenance, sigterm, threads
+from . import errors, exits, helper_deaths, local_exception, provenance, raising, sigterm, threads
 from .credentials import report_credentials
 from .task_run import Execution, RankHooks, TaskRun
 
@@ -30,6 +30,14 @@ def run(
     sigterm.install()
     helper_deaths.install()
     hooks = install_features(assignment, channel)
+
+    def describe(execution: Execution) -> Failure:
+        failure = _failure(assignment, task, execution)
+        hooks.failed(execution.error, failure.restartable)
+        local_exception.leave(assignment, execution.error and errors.cause_of(execution.error), failure)
+        return failure
+
+    raising.install(assignment, channel, lambda error: describe(Execution(error=error)))
     execution = task.run(hooks.function_ended)
     if execution.finished and not sigterm.ending_signal():
         threads.wait(assignment, channel)
@@ -41,9 +49,7 @@ def run(
         channel.send(ExitHandlersEnded())
     else:
         # Sent before the exit handlers run: they can hang, and they close sockets that bystanders then complain of.
-        failure = _failure(assignment, task, execution)
-        hooks.failed(execution.error, failure.restartable)
-        local_exception.leave(assignment, execution.error and errors.cause_of(execution.error), failure)
+        failure = describe(execution)
         if failure.role == "bystander":
             _print_briefly(failure)
         channel.send(RoundFailed(assignment.round, failure))
@@ -61,6 +67,6 @@ def _failure(assignment: RankAssignment, task: TaskRun, execution: Execution) ->
     if isinstance(error, SystemExit) and execution.owes_outputs and exits.is_success(error):
         return errors.owing_outputs(assignment, error)
     error = error or RuntimeError(document.detail.strip().rpartition("\n")[2] if document else "no result")
-    if (cause := errors.cause_of(error)) is not error:
+    if (cause := errors.cause_of(error)) is not error or document is None:
         document = task.as_plain_task(cause)
     return provenance.weigh(errors.describe(assignment, error, document), error)

@@ -32,8 +32,8 @@ def for_host_memory() -> str:
     return f"raise the task's `mem`, or use fewer workers and hold less data in each. {figures}"
 
 
-def for_a_kill(oom_kills_before: int) -> str:
-    if memory.oom_kills() > oom_kills_before:
+def for_a_kill(oom_kills_before: int | None = None) -> str:
+    if oom_kills_before is not None and memory.oom_kills() > oom_kills_before:
         return f"the pod ran out of memory, so {for_host_memory()}"
     return f"this is most often the kernel's answer when it is out of memory. If so, {for_host_memory()}"
 

@@ -5,16 +5,30 @@ from __future__ import annotations
 import gc
 import sys
 import threading
+from collections.abc import Callable
 from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def frames_by_thread() -> dict[int, FrameType]:
-    # Python 3.11 before 3.11.9 can deadlock if it collects garbage within this call.
+    return _without_collecting(sys._current_frames)
+
+
+def exceptions_by_thread() -> dict[int, BaseException | None]:
+    """The one that each is handling. Before 3.12, Python gives it within a tuple."""
+    handled: dict[int, Any] = _without_collecting(sys._current_exceptions)
+    return {ident: each[1] if isinstance(each, tuple) else each for ident, each in handled.items()}
+
+
+def _without_collecting(look: Callable[[], T]) -> T:
+    # Python 3.11 before 3.11.9 can deadlock if it collects garbage within these calls.
     if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
-        return sys._current_frames()
+        return look()
     gc.disable()
     try:
-        return sys._current_frames()
+        return look()
     finally:
         gc.enable()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ...protocol import wire
 from ...protocol.failure import MAX_SUMMARY_CHARACTERS, shorten
 from ...settings.values import format_duration
+from ...system import memory_wording
 from ...system.wording import how_it_ended
 
 CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGFPE)
@@ -60,7 +61,5 @@ class SideFailure(wire.Message):
 
 def killed(subject: str, status: int) -> SideFailure:
     """`status` is negative for a signal."""
-    remedy = "this is most often the kernel's answer to a lack of memory. Check its use."
-    return SideFailure(
-        subject, how_it_ended(status), remedy=remedy if status == -signal.SIGKILL else "see the rank's log for why."
-    )
+    remedy = memory_wording.for_a_kill() if status == -signal.SIGKILL else "see the rank's log for why."
+    return SideFailure(subject, how_it_ended(status), remedy=remedy)
