@@ -12,6 +12,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from ...rank import raising
 from ...system import thread_frames
 from ...system.child import Channel
 from ..core.rank_messages import BEAT_VARIABLE, COUNTS_WANTED, DOORBELL, CollectivesBegun, RankStatus, ReporterStarted
@@ -55,6 +56,7 @@ class Reporter(threading.Thread):
             rang = False
             while True:
                 with self._looking:
+                    raising.look()
                     status = self._look(with_stacks=rang)
                     if calls := self._progress.calls_that_may_block:
                         self._channel.send(replace(status, may_block=True))
