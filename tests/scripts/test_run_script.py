@@ -1,6 +1,7 @@
 """run_script and run_module outside any task, against what Python itself does with the same files."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -159,6 +160,17 @@ def test_each_script_starts_as_if_it_were_the_first(write, capsys, monkeypatch):
     lines = ["first f1 f1", "freed f1", "first f2 f2", "freed f2", "second s3 s3"]
     assert capsys.readouterr().out.splitlines() == lines
     assert sys.modules["statistics"] is statistics
+
+
+def test_each_script_sets_up_its_own_logging(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    write("train.py", "import logging, sys\nlogging.basicConfig(filename=sys.argv[1])\nlogging.error(sys.argv[1])")
+    for name in ("first", "second"):
+        run_script("train.py", name)
+    assert [(tmp_path / name).read_text() for name in ("first", "second")] == [
+        "ERROR:root:first\n",
+        "ERROR:root:second\n",
+    ]
 
 
 def test_its_classes_pickle_to_workers_and_back_and_to_the_caller(write):

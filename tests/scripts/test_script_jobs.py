@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -91,7 +92,7 @@ def test_joining_anew_and_anywhere_and_the_warning_for_a_launcher(jobs):
         Path("torchrun").write_text("#!/bin/sh\n")
         Path("torchrun").chmod(0o700)
         subprocess.run(["./torchrun", "train.py"], check=True)
-        os.system("true || accelerate launch train.py")
+        pickle.loads(pickle.dumps(os.system))("true || accelerate launch train.py")
         return int(Gang().sum())
 
     job = jobs.start(train, ElasticTorch(nnodes=2), files={"folds.py": FOLDS, "app/leaves.py": LEAVES_ITS_GROUP})

@@ -14,6 +14,7 @@ import wrapt
 
 from .. import supervisor
 from ..hangs.core.rank_messages import WatchNotice
+from ..leftovers.rank import libraries
 from ..protocol.rank_messages import RankAssignment
 from ..system.child import Channel
 
@@ -45,7 +46,7 @@ def install(assignment: RankAssignment, channel: Channel) -> None:
         _observe(api, "launch_agent", lambda *_, **__: warn("torchrun"))
 
     _observe(subprocess.Popen, "__init__", starts_process)
-    _observe(os, "system", lambda command: starts_process(command, shell=True))
+    libraries.observe(os, "system", lambda command: starts_process(command, shell=True))
     wrapt.register_post_import_hook(hook_torch, "torch.distributed.launcher.api")
 
 

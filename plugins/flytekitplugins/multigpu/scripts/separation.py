@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import logging
 import multiprocessing
 import os
 import sys
@@ -62,6 +63,8 @@ def from_other_scripts(main: ModuleType, directory: str) -> Iterator[None]:
     packages = _shadowed_by(directory)
     hidden = _take_out(packages)
     modules, variables, states = set(sys.modules), dict(os.environ), [_read(state) for state in _STATES]
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
     # Any earlier use of multiprocessing fixes the start method, which a script may set only once.
     start_method = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(None, force=True)
@@ -74,6 +77,9 @@ def from_other_scripts(main: ModuleType, directory: str) -> Iterator[None]:
         sys.modules.update(hidden)
         _undo.callback(_free, main)
         _undo.callback(_unload, own)
+        _undo.callback(root.setLevel, level)
+        for handler in set(root.handlers).difference(handlers):  # With one, `basicConfig` does nothing.
+            _undo.callback(root.removeHandler, handler)
         for name in {name for name, _ in os.environ.items() ^ variables.items()}:
             _undo.callback(_put_back, name, os.environ.get(name), variables.get(name))
         for state, before in zip(_STATES, states, strict=True):

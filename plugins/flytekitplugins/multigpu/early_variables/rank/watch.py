@@ -67,11 +67,11 @@ def while_script_loads() -> Iterator[None]:
 
     def check(library: str) -> None:
         now = names.among(os.environ)
-        late = _differences(now, _read_by.get(library, now))
+        late = sorted(set(_differences(now, at_start)).intersection(_differences(now, _read_by.get(library, now))))
         if late and start_again and pid == os.getpid() and not _has_joined():
             # The values go along, since the task's own module may import torch before the script sets them.
             start_again(late, {**now, _STARTED_FOR_SCRIPT: "1"})
-        elif library == "torch" and (late := [name for name in late if now.get(name) != at_start.get(name)]):
+        elif late and library == "torch":
             print(
                 f"The script sets {', '.join(late)} too late, since this rank has imported torch for earlier work. "
                 "Set it in `@task(environment=...)`, or run the script in a task of its own.",
