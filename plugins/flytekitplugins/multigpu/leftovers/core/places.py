@@ -25,6 +25,7 @@ _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "o
 # Libraries keep these right by themselves, and the last two are this package's and flytekit's.
 _IGNORED_NAME = re.compile(
     r"__pycache__|site-packages|dist-packages|node_modules|\.git|\.venv|\.triton|\.nv|\.conda|torchinductor_.*"
+    r"|wandb|mlruns|mlartifacts|mlflow\.db(-\w+)?"
     r"|torch_extensions|pymp-\w+|nccl-\w+|torch_\d+_\d+_\d+|sem\..+|\.?flyte-multigpu.*|flyte-?[a-z0-9_]{8}"
 )
 _LIBRARY_CACHES = ("huggingface", "torch", "pip", "uv", "triton", "matplotlib")
