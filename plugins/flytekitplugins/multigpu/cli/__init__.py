@@ -9,6 +9,7 @@ import click
 # Each is imported only when it runs: a pod's agent must start at once.
 _COMMANDS = {
     "cache": "cache",
+    "checkpoints": "checkpoints",
     "doctor": "doctor",
     "drill": "drill",
     "explain": "explain",

@@ -1,10 +1,11 @@
-"""Which of flytekit's values stand for local files."""
+"""Which of flytekit's values stand for local files, and which for datasets."""
 
 from __future__ import annotations
 
 from flytekit import FlyteContextManager, StructuredDataset
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
+from flytekit.types.structured import StructuredDatasetTransformerEngine
 
 
 class FlyteFileTypes:
@@ -17,6 +18,12 @@ class FlyteFileTypes:
         if isinstance(value, StructuredDataset):
             return (value.uri or "") if value.dataframe is None else ""
         return None
+
+    def dataset_in(self, value: object) -> object | None:
+        if isinstance(value, StructuredDataset):
+            data: object = value.dataframe
+            return data if data is not None else str((value.literal or value).uri)
+        return value if type(value) in StructuredDatasetTransformerEngine.ENCODERS else None
 
     def drafts_directory(self) -> str:
         return str(FlyteContextManager.current_context().file_access.local_sandbox_dir)

@@ -59,7 +59,10 @@ def inheritance(attempt: Attempt) -> Inheritance:
     """What `resume_from` gives this attempt. Raises Unusable for an address with nothing there, and StoreError."""
     found: list[str] = []
     passed_by = []
-    for prefix in prefixes_in(attempt.resume_from) or [attempt.resume_from] * bool(attempt.resume_from):
+    given = prefixes_in(attempt.resume_from)
+    if attempt.resume_from and not given:
+        raise Unusable(f"{RESUME_FROM} is {attempt.resume_from!r}, which holds no address")
+    for prefix in given:
         if any(map(holds_checkpoint, prefixes := lineage(prefix))):
             if reason := _why_not(attempt, Attempt.stored_at(prefix)):
                 passed_by.append(f"Not resuming from {root_of(prefix)}, which {RESUME_FROM} names: {reason}.")
@@ -67,7 +70,8 @@ def inheritance(attempt: Attempt) -> Inheritance:
                 found += prefixes
         # In a long job, the bucket's lifecycle rules may since have removed what it began from.
         elif not any(map(holds_checkpoint, (attempt.prefix, *attempt.earlier()))):
-            raise Unusable(f"{RESUME_FROM} is {attempt.resume_from!r}, and there is no checkpoint at {root_of(prefix)}")
+            where = root_of(prefix) if given[1:] else "that address"
+            raise Unusable(f"{RESUME_FROM} is {attempt.resume_from!r}, and there is no checkpoint at {where}")
     return Inheritance(tuple(found), tuple(passed_by))
 
 

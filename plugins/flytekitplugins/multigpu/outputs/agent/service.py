@@ -9,15 +9,18 @@ import time
 from ...agent.context import Pod
 from ...agent.ranks import Rank
 from ...agent.service import Service
+from ...protocol import wire
 from ...protocol.failure import Failed, Failure
-from ...protocol.messages import AllReturned, CollectFiles, FilesCollected, RankReturned, RoundFailed, Start
+from ...protocol.messages import AllReturned, CollectFiles, FilesCollected, RankReturned, Relay, RoundFailed, Start
 from ...protocol.rank_messages import OTHERS_AT_WORK
 from ...protocol.steps import Step
 from ...protocol.wire import Message
 from ...settings.values import format_duration
 from ...storage.outage import OUTAGE_TIMEOUT
-from ...system.logs import ProcessLog
+from ...system.logs import ProcessLog, log
 from ...system.spawner import ChildProcess
+from ..core import datasets
+from ..core.datasets import DatasetsReturned
 from ..core.records import CollectorAnswer, CollectorAwaits, CollectorOrder, RankFolders
 from . import collector
 
@@ -31,15 +34,18 @@ class Collecting(Service):
         self._start: Start | None = None
         self._ranks: list[Rank] = []
         self._folders: dict[int, RankFolders] = {}
+        self._datasets: list[DatasetsReturned] = []
         self._collector: ChildProcess | None = None
         self._step: asyncio.Task[None] | None = None
 
     def round_started(self, start: Start, ranks: list[Rank]) -> None:
-        self._start, self._ranks, self._folders = start, ranks, {}
+        self._start, self._ranks, self._folders, self._datasets = start, ranks, {}, []
 
     def from_rank(self, rank: Rank, message: Message) -> None:
         if isinstance(message, RankFolders) and rank in self._ranks:
             self._folders[rank.number] = message
+        elif isinstance(message, DatasetsReturned) and rank in self._ranks and self._start:
+            self.pod.send(Relay(self._start.round, 0, wire.encode(message).decode()))
         elif isinstance(message, RankReturned):
             self.pod.send(message)
 
@@ -48,6 +54,11 @@ class Collecting(Service):
             return
         if isinstance(message, AllReturned):
             self._ranks[0].directory.joinpath(OTHERS_AT_WORK).unlink(missing_ok=True)
+            for warning in datasets.warnings(self._datasets):
+                log.warning(warning)
+            self._datasets.clear()
+        elif isinstance(message, Relay) and isinstance(sent := wire.decode(message.line.encode()), DatasetsReturned):
+            self._datasets.append(sent)
         elif isinstance(message, CollectFiles):
             self._step = self.pod.background(self._collect(self._start, message))
 

@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import enum
 import io
+import itertools
 import os
 import tempfile
 import time
@@ -27,12 +28,15 @@ from ...storage.outage import pauses
 from ...system import open_files
 from ...system.child import Channel
 from ..core import records
+from ..core.datasets import DatasetsReturned
 from ..core.records import RankFolders, Upload
+from .digests import digest_of
 
 _PLAIN = (int, float, str, bool, type(None), datetime.date, datetime.timedelta, enum.Enum)
 _CONTAINERS = (list, dict, typing.Union, UnionType)
 # They must fit a message. Beyond that, a rank's directories are taken to be where rank 0's are.
 _MOST_DIRECTORIES = 1000
+_MOST_DATASETS = 20
 
 
 class FileTypes(Protocol):
@@ -43,6 +47,9 @@ class FileTypes(Protocol):
 
     def path_of(self, value: object) -> str | None:
         """Empty for a file that will not be uploaded, and None for any other kind of value."""
+
+    def dataset_in(self, value: object) -> object | None:
+        """A dataset's dataframe or address, and None for any other kind of value."""
 
     def drafts_directory(self) -> str: ...
 
@@ -112,8 +119,17 @@ class ReturnValue:
         self._bases = _bases(self._types.working_directory())
         directories = [(position, path) for position, path in found.items() if os.path.isdir(path)]
         self._channel.send(RankFolders(self._assignment.rank, self._bases, dict(directories[:_MOST_DIRECTORIES])))
+        if self._assignment.world_size > 1:
+            self._announce_datasets(dict(zip(output_types, outputs, strict=False)))
         self._channel.send(RankReturned(self._assignment.round, self._assignment.rank))
         return list(found.values())
+
+    def _announce_datasets(self, outputs: dict[str, Any]) -> None:
+        values = (each for name, output in outputs.items() for each in _values_in(output, name, self._types))
+        found = ((position, data) for position, value in values if (data := self._types.dataset_in(value)) is not None)
+        digests = {position: digest_of(data) for position, data in itertools.islice(found, _MOST_DATASETS)}
+        if known := {position: digest for position, digest in digests.items() if digest}:
+            self._channel.send(DatasetsReturned(self._assignment.rank, known))
 
     def _wait_for_writers(self, paths: list[str]) -> None:
         if self._assignment.rank != 0:
@@ -153,18 +169,22 @@ def _names_files(hint: Any, types: FileTypes) -> bool:
     return isinstance(hint, type) and issubclass(hint, types.classes)
 
 
-def _paths_in(value: Any, position: str, types: FileTypes, *, text_is_path: bool) -> Iterator[tuple[str, str]]:
+def _paths_in(output: Any, name: str, types: FileTypes, *, text_is_path: bool) -> Iterator[tuple[str, str]]:
+    for position, value in _values_in(output, name, types):
+        path = str(value) if text_is_path and isinstance(value, str | Path) else types.path_of(value)
+        if path and (local := blobs.local_path(str(path))):
+            yield position, os.path.abspath(local)
+
+
+def _values_in(value: Any, position: str, types: FileTypes) -> Iterator[tuple[str, Any]]:
+    """What containers hold, but for numbers."""
     parts: dict[Any, Any] = {}
-    if (path := types.path_of(value)) is not None:
-        pass
-    elif isinstance(value, str | Path):
-        path = str(value) if text_is_path else None
-    elif isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple):
         parts = value if isinstance(value, dict) else dict(enumerate(value))
-    elif dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields"):
+    elif types.path_of(value) is None and (dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields")):
         parts = getattr(value, "__dict__", {})
-    if path and (local := blobs.local_path(str(path))):
-        yield position, os.path.abspath(local)
+    else:
+        yield position, value
     for key, part in parts.items():
         if not isinstance(part, int | float):
-            yield from _paths_in(part, f"{position}/{key}", types, text_is_path=text_is_path)
+            yield from _values_in(part, f"{position}/{key}", types)
