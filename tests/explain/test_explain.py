@@ -107,7 +107,7 @@ def test_the_time_to_a_verdict(explained):
     document = explained(f"SafeHorovod(nnodes=2, max_restarts=1, timeouts=Timeouts({timeouts}))")
     times = [(row["noticed_seconds"], row["verdict_seconds"]) for row in document["deadlines"]]
     assert times == [(100, 100), (7, 17), (10, 26), (200, 203), (50, 106)]
-    assert document["worst_case_seconds"] == 2 * (100 + 200 + 3 + 60) + 5
+    assert document["worst_case_seconds"] == 2 * (100 + 200 + 3 + 60 + 7) + 5
     assert explained(f"SafeHorovod(timeouts=Timeouts({timeouts}, total=60))")["worst_case_seconds"] == 68
     assert explained("SafeHorovod(report_only=True)")["worst_case_seconds"] is None
 

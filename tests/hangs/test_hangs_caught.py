@@ -109,10 +109,10 @@ def test_a_busy_loop_ends_at_collective_and_is_not_restarted(jobs, config):
 
 
 def test_a_hang_is_restarted_once_and_its_worst_case_is_printed(jobs):
-    job = start(jobs, ElasticTorch, "skip", 1, nproc_per_node=2, max_restarts=3, timeouts=Timeouts(hang=2, idle=100))
+    job = start(jobs, ElasticTorch, "skip", 1, nproc_per_node=2, timeouts=Timeouts(hang=2, idle=100))
     assert "the same failure came twice" in job.error().message
     assert len(job.restarts()) == 1
-    assert "Worst case over all restarts: 2100 s" in job.logs()
+    assert "Worst case between checkpoints: 2100 s" in job.logs()
 
 
 @pytest.mark.slow

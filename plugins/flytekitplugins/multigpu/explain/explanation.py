@@ -41,6 +41,7 @@ class Explanation:
     settings: list[Setting]
     fault_times: list[FaultTime]
     worst_case: float
+    restarts_are_total: bool
     warnings: list[str]
 
     def document(self) -> Json:
@@ -65,6 +66,7 @@ class Explanation:
         }
 
     def text(self) -> str:
+        scope = "for one attempt" if self.restarts_are_total else "from one checkpoint to a newer one"
         faults = [(each.fault, _span(each.noticed), _span(each.verdict)) for each in self.fault_times]
         policy = ", ".join(f"{name} {value}" for name, value in self.run_policy.items()).replace("CLEANPOD_POLICY_", "")
         lines = [
@@ -76,7 +78,7 @@ class Explanation:
             *aligned([("SETTING", "VALUE", "SOURCE"), *((row.name, row.value, row.source) for row in self.settings)]),
             "",
             *aligned([("FAULT", "NOTICED AFTER", "VERDICT, IF EVERY RESTART MEETS IT AGAIN"), *faults]),
-            f"Worst case for one attempt, in waits for pods, stalls and stops: {_span(self.worst_case)}",
+            f"Worst case {scope}, in waits for pods, stalls and stops: {_span(self.worst_case)}",
             "",
             *(textwrap.fill(f"Warning: {text}", _WIDTH, subsequent_indent="  ") for text in self.warnings),
             *([] if self.warnings else ["No warnings."]),
@@ -112,6 +114,7 @@ def explain(task: SupervisedTask, environ: Mapping[str, str], base: Json | None 
         settings=settings_in_force(settings, variables),
         fault_times=fault_times(settings),
         worst_case=worst_case(settings),
+        restarts_are_total=settings.max_restarts_is_total or not settings.max_restarts,
         warnings=[*advice.warnings(template, pods, settings), *all_variables.problems(variables.values)],
     )
 

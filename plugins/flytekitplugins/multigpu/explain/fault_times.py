@@ -41,6 +41,8 @@ def worst_case(settings: Settings) -> float:
     """Every round waits as long as it may for its pods, and then stalls in the way that takes longest to judge."""
     timeouts = settings.timeouts
     one_round = timeouts.startup + longest_stall(settings) + timeouts.shutdown + KILL_TIMEOUT
+    if settings.job.layout != "single":  # The lead may be lost just before it would have judged.
+        one_round += timeouts.node_lost
     return _within_total((settings.max_restarts + 1) * one_round + VERDICT_TIME, settings)
 
 

@@ -45,7 +45,8 @@ def worst_case(settings: Settings) -> str:
     if seconds == math.inf:
         return "With these settings, some hangs are reported but never ended."
     aside = "slow sections and timeouts in the code aside"
-    return f"Worst case over all restarts: {format_duration(seconds)} spent hanging, {aside}."
+    scope = "over all restarts" if settings.max_restarts_is_total else "between checkpoints"
+    return f"Worst case {scope}: {format_duration(seconds)} spent hanging, {aside}."
 
 
 class Scene:
