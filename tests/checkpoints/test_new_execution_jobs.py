@@ -58,7 +58,7 @@ def test_a_workflow_goes_on_and_the_commands_find_it_by_name(jobs, tmp_path):
     def execute(name, *options, **code):
         (project / "flows.py").write_text(FLOWS.format(**code))
         run("pyflyte", "--config", config, "run", "--remote", "--name", name, *options, "flows.py", "flow")
-        return remote.wait(remote.fetch_execution(name=name), timeout=200, poll_interval=0.2, sync_nodes=False)
+        return remote.wait(remote.fetch_execution(name=name), timeout=200, poll_interval=1, sync_nodes=False)
 
     def tool(*words, status=0):
         return run("flyte-multigpu", *words, "--config", config, status=status)
