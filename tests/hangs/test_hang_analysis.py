@@ -31,8 +31,8 @@ def ranked(*states):
     return [replace(state, rank=rank) for rank, state in enumerate(states)]
 
 
-def verdict(*states, timeouts=TIMEOUTS):
-    finding = assess(ranked(*states), timeouts)
+def verdict(*states, timeouts=TIMEOUTS, chosen=()):
+    finding = assess(ranked(*states), timeouts, chosen)
     return (finding.timeout_name, finding.cause, finding.culprits) if finding.overdue else None
 
 
@@ -79,13 +79,51 @@ def test_a_sleeper_may_wait_for_lone_work_outside_its_group_but_not_for_ordinary
     assert verdict(pair, IDLE, MOVING) == ("hang", "absent", (1,))
 
 
-def test_the_codes_own_longer_timeout_spares_work_but_not_idleness():
+def test_a_librarys_longer_timeout_spares_work_but_not_idleness():
     def patient(still):
         return RankState(0, still, still, waits=(Wait("collective", "barrier", number=1, allowance=7200),))
 
     assert verdict(patient(7000), MOVING) is None
     assert verdict(patient(7195), MOVING) == ("collective", "working", (1,))
     assert verdict(patient(400), IDLE) == ("hang", "absent", (1,))
+
+
+def within_own_timeout(still, kind="collective", members=""):
+    wait = Wait(kind, "barrier", "own", members, 1, allowance=7200, is_authors=True)
+    return RankState(0, still, still, waits=(wait,), joined=kind != "join")
+
+
+def test_the_authors_timeout_replaces_each_limit_that_the_task_has_not_set():
+    idle = RankState(0, 8000, 8000)
+    assert verdict(within_own_timeout(7100), idle) is None
+    assert verdict(within_own_timeout(7195), idle) == ("hang", "absent", (1,))
+    assert assess(ranked(within_own_timeout(7195), idle), TIMEOUTS).own_timeout == 7200
+    assert verdict(within_own_timeout(301), idle, chosen={"hang"}) == ("hang", "absent", (1,))
+    assert verdict(within_own_timeout(7100), MOVING, chosen={"hang"}) is None
+    assert verdict(within_own_timeout(1801), MOVING, chosen={"collective"}) == ("collective", "working", (1,))
+    late = replace(idle, joined=False)
+    assert verdict(within_own_timeout(7100, "join"), late) is None
+    assert verdict(within_own_timeout(1801, "join"), late, chosen={"startup"}) == ("startup", "absent", (1,))
+
+
+def test_the_authors_timeout_covers_those_who_wait_in_turn_but_no_other_group():
+    assert verdict(within_own_timeout(400, members="0,1"), IDLE, receiving(0)) is None
+    assert verdict(within_own_timeout(400, members="0,1"), IDLE, receiving(3), IDLE) == ("hang", "absent", (3,))
+
+
+def test_a_side_threads_wait_can_show_a_hang_but_excuses_none():
+    def aside(seconds, group="world"):
+        return replace(IDLE, waits=(Wait("collective", "all_reduce", group, number=5),), side_still=seconds)
+
+    assert verdict(aside(301), IDLE) == ("hang", "absent", (1,))
+    assert verdict(aside(10), IDLE) is None
+    assert verdict(nccl(5, 4, "pair"), aside(0.5)) == ("hang", "absent", (1,))
+    assert verdict(replace(aside(0.5), still=1801, quiet=1801), RankState(0, 1801, 1801))[0] == "idle"
+
+
+def test_a_send_that_its_receiver_waits_for_is_the_networks_fault():
+    sending = RankState(0, 400, 400, waits=(Wait("transfer", "send", members="1"),))
+    assert verdict(sending, receiving(0)) == ("hang", "network", (0, 1))
 
 
 def test_a_rank_that_works_on_after_an_asynchronous_call_is_not_stuck_in_it():

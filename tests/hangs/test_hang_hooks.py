@@ -1,6 +1,7 @@
 """What the hooks assume of torch and Horovod, and what happens where an assumption fails."""
 
 import json
+import re
 import time
 from datetime import timedelta
 
@@ -77,3 +78,25 @@ def test_work_after_an_asynchronous_collective_counts(jobs):
         return tensor.item()
 
     assert jobs.start(overlap, ElasticTorch(nproc_per_node=2, max_restarts=0, timeouts=Timeouts(hang=3))).result() == 2
+
+
+@pytest.mark.slow
+def test_the_hooks_hold_in_compiled_code_and_under_the_debug_wrapper(jobs):
+    def compiled():
+        gang, graphs = Gang(), []
+
+        @gang.torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+        def step(tensor):
+            gang.library.barrier(async_op=True).wait()
+            return tensor + 1
+
+        step(gang.torch.ones(1))
+        files = {code().co_filename for code in gang.torch._dynamo.convert_frame.input_codes.seen if code()}
+        print("compiled", len(graphs), "ours:", [file for file in files if "flytekitplugins" in file])
+        time.sleep(1000 * gang.rank)
+        gang.sum()
+
+    options = ElasticTorch(nproc_per_node=2, max_restarts=0, timeouts=Timeouts(hang=3))
+    job = jobs.start(compiled, options, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})
+    assert re.match(r"rank 1 on pod \S+ never arrived at all_reduce", job.error().message)
+    assert job.logs().count("compiled 1 ours: []") == 2 and "does not cover" not in job.logs()

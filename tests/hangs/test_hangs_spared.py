@@ -209,11 +209,14 @@ def test_the_limits_that_training_libraries_pass_unasked_count_as_unset(jobs):
         # Trainer passes its limit only on the path for GPUs, which this takes with Gloo in place of NCCL.
         choice = ("gloo", accelerate.DistributedType.MULTI_CPU)
         accelerate.PartialState._prepare_backend = lambda *args, **kwargs: choice
-        for given in ({}, {"ddp_timeout": 600}):
+        for given in ({}, {"ddp_timeout": 600}, {"ddp_timeout": 1800}):
             transformers.TrainingArguments(str(shared("out")), **given)
+            found.append(in_force())
+        for given in ({"backend": "gloo"}, {"timeout": timedelta(seconds=600)}, {"timeout": timedelta(seconds=1800)}):
+            accelerate.PartialState(**accelerate.InitProcessGroupKwargs(**given).to_kwargs())
             found.append(in_force())
         return json.dumps(found)
 
     job = jobs.start(limits, ElasticTorch())
     away = timedelta(days=20).total_seconds()
-    assert json.loads(job.result()) == [away, 1800, away, 600]
+    assert json.loads(job.result()) == [away, 1800, away, 600, 1800, away, 600, 1800]
