@@ -1,6 +1,6 @@
 """Crashes one real job over and over, and measures what its pod and the blob store hold. Exits with 1 if that grows.
 
-python benchmarks/restarts.py [--restarts 1000]
+python benchmarks/restarts.py [--restarts 1000] [--torch]
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import click
 import kit  # noqa: F401
 
 import restarting
+from flytekitplugins.multigpu import ElasticTorch, Guarded
 from harness import Jobs
 
 # By then the report lists as many rounds and events as it ever will.
@@ -26,9 +27,11 @@ BOUNDED = {"logs"}
 
 @click.command(help=__doc__)
 @click.option("--restarts", type=click.IntRange(min=SETTLED + 2 * WINDOW), default=1000)
-def main(restarts):
+@click.option("--torch", is_flag=True, help="Under ElasticTorch, whose forks take longer.")
+def main(restarts, torch):
     with tempfile.TemporaryDirectory() as directory, contextlib.closing(Jobs(Path(directory))) as jobs:
-        job, stored = restarting.start(jobs, restarts, 2**20), []
+        config = (ElasticTorch if torch else Guarded)(max_restarts=restarts)
+        job, stored = restarting.start(jobs, config, restarts, 2**20), []
         while job.run.outcome is None:
             time.sleep(1)
             if (rounds := len(restarting.measurements(jobs))) > len(stored):

@@ -3,6 +3,7 @@
 import pytest
 
 import restarting
+from flytekitplugins.multigpu import ElasticTorch
 from flytekitplugins.multigpu.system.logs import remove_old_files
 
 SIZE = 2**20
@@ -10,7 +11,7 @@ SIZE = 2**20
 
 @pytest.mark.slow
 def test_restarts_leave_the_pod_and_the_store_as_they_were(jobs):
-    job = restarting.start(jobs, 25, SIZE)
+    job = restarting.start(jobs, ElasticTorch(nproc_per_node=1, skip_checks=["*"]), 25, SIZE)
     assert job.result() == 25
     measured = restarting.measurements(jobs)
 

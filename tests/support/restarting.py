@@ -11,7 +11,6 @@ import flytekit
 import psutil
 from flytekit.types.file import FlyteFile
 
-from flytekitplugins.multigpu import ElasticTorch
 from toolkit import count_run, shared
 
 
@@ -56,9 +55,8 @@ def restart(data: FlyteFile, restarts: int) -> int:
     return round
 
 
-def start(jobs, restarts, size):
+def start(jobs, config, restarts, size):
     (data := jobs.shared / "data").write_bytes(bytes(size))
-    config = ElasticTorch(nproc_per_node=1, skip_checks=["*"])
     return jobs.start(restart, config, {"data": FlyteFile(str(data)), "restarts": restarts}, helpers=[measure_pod])
 
 

@@ -101,9 +101,9 @@ class Tracker:
 
     def _tidy(self) -> None:
         """Called when no process of the last round is left, in any pod."""
-        old = self.inspection.leftovers if self.inspection else {}
+        old, read = (self.inspection.leftovers, self.inspection.read_paths) if self.inspection else ({}, [])
         changed = [path for path, each in old.items() if not each.is_folder and path not in self._seen.unchanged]
-        self._expiry.round_ended([*self._seen.uses, *changed, *self._written])
+        self._expiry.round_ended([*read, *changed, *self._written])
         self._written.clear()
         for path in self._meetings:
             if path.endswith(notes.meeting_suffix(self._round)):

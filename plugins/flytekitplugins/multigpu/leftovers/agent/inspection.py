@@ -66,6 +66,10 @@ class Inspection:
     def watched_paths(self) -> list[str]:
         return [*{*self.leftovers, *self._children}]
 
+    @property
+    def read_paths(self) -> list[str]:
+        return list(self._read_unchanged)
+
     def take(self, rank: int, notes: list[Note]) -> None:
         for note in notes:
             first = self._acts[note.act]
