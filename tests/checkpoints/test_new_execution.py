@@ -122,6 +122,7 @@ def test_the_line_ends_a_long_error_and_is_added_to_one_that_lacks_it(old, tmp_p
         "`{root}`.",
         "\ufeff\u201c{root}\u201d",
         "{prefix}",
+        "{name}={root:.20}\n{rest}\n\nThe above exception was the direct cause",
         "file://{root}",
         'export {name}="{root}"',
         "{name}: {root}",
@@ -130,7 +131,9 @@ def test_the_line_ends_a_long_error_and_is_added_to_one_that_lacks_it(old, tmp_p
 )
 def test_the_address_as_people_paste_it(old, tmp_path, pasted):
     prefix = old.attempt(0).prefix
-    new = Execution(tmp_path / "new", pasted.format(root=root_of(prefix), prefix=prefix, name=NAME))
+    new = Execution(
+        tmp_path / "new", pasted.format(root=root_of(prefix), prefix=prefix, rest=root_of(prefix)[20:], name=NAME)
+    )
     assert contents(new.newcomer().resume()) == whole(2)
 
 
@@ -180,6 +183,9 @@ def test_items_of_a_map_task_each_take_their_own_of_several(tmp_path):
         item.save(item.pods(), step)
     addresses = ", ".join(item.line().partition("=")[2] for item in items)
     assert [step_of(Execution(tmp_path / f"new-{n}", addresses, item=str(n))) for n in range(3)] == [10, 11, None]
+    error = "".join(f"[{n}]: It broke, at\n/root/flows.py.\n\n{item.line()}\n" for n, item in enumerate(items))
+    assert resuming.prefixes_in(error) == resuming.prefixes_in(addresses.replace(", ", "\n"))
+    assert resuming.prefixes_in(error) == resuming.prefixes_in(addresses)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from google.protobuf.json_format import MessageToDict
 
 from flytekitplugins import kfpytorch
 from flytekitplugins.multigpu import Master, PyTorch, RestartPolicy, RunPolicy, Worker
+from flytekitplugins.multigpu.explain.explanation import explain
 from harness import needs_root
 from registration import serialize
 
@@ -94,3 +95,8 @@ def test_a_rank_in_each_pod_and_a_torchrun_of_its_own(jobs):
 
     seen = json.loads(jobs.start(train, PyTorch(worker=Worker(replicas=1))).result())
     assert seen == [[rank, "2", rank, "2", "auto", None, f"{rank} 2"] for rank in "01"]
+
+
+def test_explain_names_no_field_that_it_lacks():
+    entity = task(task_config=PyTorch(num_workers=1), limits=Resources(gpu="4"))(train)
+    assert "Each pod has one rank and 4 GPUs" in " ".join(explain(entity, {}, None).warnings)

@@ -15,9 +15,9 @@ from ..settings.values import format_duration
 from .pods import GPU, Pods, custom_of
 
 
-def warnings(template: Any, pods: list[Pods], settings: Settings) -> list[str]:
+def warnings(template: Any, pods: list[Pods], settings: Settings, config: object) -> list[str]:
     return [
-        *_about_gpus(pods[0], settings),
+        *_about_gpus(pods[0], settings, config),
         *_about_outer_timeouts(template, settings),
         *_about_grace(pods[0], settings),
         *_about_mounts(pods[0]),
@@ -25,15 +25,18 @@ def warnings(template: Any, pods: list[Pods], settings: Settings) -> list[str]:
     ]
 
 
-def _about_gpus(hosts: Pods, settings: Settings) -> Iterator[str]:
+def _about_gpus(hosts: Pods, settings: Settings, config: object) -> Iterator[str]:
     job, gpus = settings.job, hosts.gpus
     resources = hosts.container.get("resources", {})
     if (asked := int(float(resources.get("requests", {}).get(GPU, gpus)))) != gpus:
         yield f"The pod requests {asked} GPUs and is limited to {gpus}, which Kubernetes refuses. Make them equal."
-    field = "slots" if job.layout == "mpi" else "nproc_per_node"
+    field = next((name for name in ("slots", "nproc_per_node") if hasattr(config, name)), None)
     if job.launcher == "single":
         return
-    if job.ranks_per_pod == "auto":
+    if field is None:
+        if gpus > 1:
+            yield f'Each pod has one rank and {gpus} GPUs. For a rank on each, use ElasticTorch(nproc_per_node="auto").'
+    elif job.ranks_per_pod == "auto":
         if not gpus:
             yield f'{field}="auto" starts one rank, because the pod asks for no GPU. Add Resources(gpu=...).'
     elif gpus and gpus != job.ranks_per_pod:

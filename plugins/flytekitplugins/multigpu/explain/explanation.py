@@ -115,7 +115,10 @@ def explain(task: SupervisedTask, environ: Mapping[str, str], base: Json | None 
         fault_times=fault_times(settings),
         worst_case=worst_case(settings),
         restarts_are_total=settings.max_restarts_is_total or not settings.max_restarts,
-        warnings=[*advice.warnings(template, pods, settings), *all_variables.problems(variables.values)],
+        warnings=[
+            *advice.warnings(template, pods, settings, task.task_config),
+            *all_variables.problems(variables.values),
+        ],
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import threading
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from .format import FOLDERS, Unusable, root_of
 
 _LOOK_TIMEOUT = 20.0
 _AROUND = " \t\r\ufeff\u200b\xa0\"'`<>\u2018\u2019\u201c\u201d"
-_BETWEEN = re.compile(rf"\n|,(?=[{_AROUND}]*(?:\w+://|/))")
+_BETWEEN = re.compile(rf"(?:(?<={root_of('')})\s|,)(?=[\n{_AROUND}]*(?:\w+://|/))")
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,16 @@ class Inheritance(Message):
 
 def prefixes_in(text: str) -> list[str]:
     """The checkpoint prefixes in a list of addresses as people paste it, perhaps with the error around it."""
-    values = re.findall(rf"{RESUME_FROM}[{_AROUND}]*[=:](.*)", text) or [text]
-    parts = [part.lstrip(_AROUND).rstrip(f"{_AROUND}/.,;") for value in values for part in _BETWEEN.split(value)]
-    return [part.removesuffix(root_of("")) for part in parts if part]
+    values = re.split(rf"{RESUME_FROM}[{_AROUND}]*[=:]", text)[1:] or [text]
+    addresses = [_address_in(part) for value in values for part in _BETWEEN.split(value)]
+    return [address.removesuffix(root_of("")) for address in addresses if address]
+
+
+def _address_in(text: str) -> str:
+    """A terminal may have broken it into lines, and other text may follow it."""
+    lines = [line.strip(_AROUND) for line in text.strip().split("\n")]
+    joined = [each.rstrip(f"{_AROUND}/.,;") for each in itertools.accumulate(lines)]
+    return next((each for each in joined if each.endswith(root_of(""))), joined[0])
 
 
 def holds_checkpoint(prefix: str) -> bool:

@@ -301,7 +301,7 @@ def _reason_in(note: bytes | None) -> str:
 def _nothing_usable(problems: Sequence[str]) -> str:
     return (
         f"Checkpoints were saved, and none can be used: {'; '.join(problems[:_MOST_PROBLEMS_SHOWN])}. "
-        "Nothing was deleted. To begin from nothing, start a new execution"
+        "Nothing was deleted. To begin from nothing, start a new execution without FLYTE_MULTIGPU_RESUME_FROM"
     )
 
 
