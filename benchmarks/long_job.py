@@ -23,33 +23,34 @@ CONFIGS = {"torch": ElasticTorch, "horovod": SafeHorovod}
 def train(steps: int, pause: float, every: int) -> str:
     """On SIGTERM it returns, as Trainer does, to invite a false success."""
     import torch
+    from torch.nn.utils import parameters_to_vector as flatten
 
     gang, signals = Gang(), []
     signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    step, file = 0, checkpoints.scratch_dir() / "state.pt"
+    # Momentum by hand: torch's optimizers import its compiler, which would be most of each restart.
+    step, momentum, file = 0, torch.tensor(0.0), checkpoints.scratch_dir() / "state.pt"
     if resume := checkpoints.latest():
-        step, weights, moments = torch.load(resume)
+        step, weights, momentum = torch.load(resume)
         model.load_state_dict(weights)
-        optimizer.load_state_dict(moments)
-    if gang.on_horovod:
-        shared_model, optimizer = model, gang.library.DistributedOptimizer(optimizer, model.named_parameters())
-    else:
-        shared_model = torch.nn.parallel.DistributedDataParallel(model)
     status = {"run": uuid.uuid4().hex, "pods": gang.gather(socket.gethostname()), "resumed": step}
     while step < steps and not gang.sum(shared("done").exists() or bool(signals)):
         step += 1
         inputs = torch.randn(16, 8, generator=torch.Generator().manual_seed(step * gang.size + gang.rank))
-        optimizer.zero_grad()
-        (shared_model(inputs) - inputs.sin().sum(1, keepdim=True)).square().mean().backward()
-        optimizer.step()
+        loss = (model(inputs) - inputs.sin().sum(1, keepdim=True)).square().mean()
+        gradient = flatten(torch.autograd.grad(loss, list(model.parameters())))
+        if gang.on_horovod:
+            gang.library.allreduce_(gradient, op=gang.library.Sum)
+        else:
+            gang.library.all_reduce(gradient)
+        momentum = 0.9 * momentum + gradient
+        torch.nn.utils.vector_to_parameters(flatten(model.parameters()).detach() - 1e-3 * momentum, model.parameters())
         status.setdefault("first_step_at", time.time())
         time.sleep(pause)
         if step % every == 0:
             if gang.rank == 0:
-                torch.save((step, model.state_dict(), optimizer.state_dict()), file)
+                torch.save((step, model.state_dict(), momentum), file)
                 shared(status["run"]).write_text(json.dumps({**status, "step": step}))
                 shared(status["run"]).rename(shared("status"))
             checkpoints.save(file, step=step)
@@ -57,7 +58,8 @@ def train(steps: int, pause: float, every: int) -> str:
             fault = order.read_text()
             order.unlink()
             misbehave(fault)
-    weights = torch.cat([each.detach().flatten() for each in model.parameters()])
+    weights = flatten(model.parameters()).detach()
+    assert weights.isfinite().all()
     return json.dumps([step, hashlib.sha256(weights.numpy().tobytes()).hexdigest()])
 
 
