@@ -38,6 +38,13 @@ def two_pods(steps: int) -> None:
     dist.init_process_group("gloo")
     loop(steps, resume(), dist.barrier)
 
+@task(task_config=ElasticTorch(nnodes="1:2"))
+def ranged() -> None:
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    print("a world of", dist.get_world_size())
+    loop(2000, resume(), dist.barrier)
+
 @task(task_config=Guarded(max_restarts=1))
 def careful(steps: int = 2000) -> None:
     loop(steps, resume())
@@ -83,6 +90,24 @@ def test_a_lost_node_is_replaced_and_the_report_agrees(drill, tmp_path):
     assert report["rounds"][0]["cause"]["culprits"] == [1] and report["rounds"][0]["seconds_to_detect"] >= 6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "means"),
+    [
+        ("ranged --fault lead-loss", "in place, on a spare"),
+        ("ranged --fault shrink", "in place, on 1 of 2 pods"),
+        ("two_pods --fault suspend -i steps=2000", "in the same attempt, on new pods"),
+    ],
+)
+def test_the_attempt_outlives_its_lead_a_part_of_its_world_and_a_suspension(drill, tmp_path, arguments, means):
+    status, output = drill(f"{arguments} --limit 4")
+    assert status == 0 and means in output and "from the checkpoint of step" in output
+    assert ("leads the job from here on" in output) == ("shrink" not in arguments)
+    if "shrink" in arguments:
+        log = next(tmp_path.glob("multigpu-drill-*/log")).read_text()
+        assert re.findall(r"\] a world of (\d)", log) == ["2", "2", "1"]
+
+
 def test_a_hang_is_cured_in_place(drill):
     status, output = drill("careful --fault hang --limit 3")
     assert status == 0 and "as RankHung. The drill set `idle` to 3 s; the task's own is 1800 s" in output
@@ -118,6 +143,7 @@ def test_a_task_that_ends_too_soon_proves_nothing(drill):
         ("two_pods -i steps=many", "--input steps: 'many' is not a valid integer"),
         ("two_pods -i stepz=1", "one of the inputs: steps"),
         ("two_pods --limit 0", "--limit"),
+        ("two_pods --fault shrink -i steps=1", 'with nnodes="1:2"'),
         ("nothing", "Choose from: two_pods"),
     ],
 )

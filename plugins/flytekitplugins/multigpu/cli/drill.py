@@ -27,7 +27,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
 @click.argument("task")
 @click.option("--fault", type=click.Choice(get_args(FaultName)), required=True)
 @click.option("--input", "-i", "pairs", multiple=True, metavar="NAME=VALUE", help="An input, as for `pyflyte run`.")
-@click.option("--limit", callback=_seconds, default="10s", help="Shortens the limit that ends a hang or a node's loss.")
+@click.option("--limit", callback=_seconds, default="10s", help="Shortens the limit that ends a hang or a silence.")
 @click.option("--patience", callback=_seconds, default="30s", help="How long to wait for a checkpoint.")
 @click.option("--to-end", is_flag=True, help="Let the task finish, where it would be stopped once it has recovered.")
 def command(

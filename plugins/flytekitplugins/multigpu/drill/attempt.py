@@ -35,17 +35,22 @@ class DrillAttempt:
         self._read = 0
         self.agents: dict[int, int] = {}
         """Each pod's process id."""
-        self._lead_status: Callable[[], int | None] = lambda: None
+        self._statuses: dict[int, Callable[[], int | None]] = {}
 
-    def start(self, index: int, variables: dict[str, str] | None = None) -> None:
-        agent = self._job.start(index, {lines.VARIABLE: str(self._file), **(variables or {})})
-        self.agents[index] = agent.pid
-        if index == 0:
-            self._lead_status = agent.poll
+    def start(self, index: int, variables: dict[str, str], gpus_of: int) -> None:
+        agent = self._job.start(index, {lines.VARIABLE: str(self._file), **variables}, gpus_of)
+        self.agents[index], self._statuses[index] = agent.pid, agent.poll
 
     @property
     def is_over(self) -> bool:
-        return self._lead_status() is not None
+        """As in a PyTorchJob, the first clean exit ends it."""
+        statuses = [status() for status in self._statuses.values()]
+        return 0 in statuses or None not in statuses
+
+    def await_exit(self, index: int) -> None:
+        while self._statuses[index]() is None:
+            self._catch_up()
+            time.sleep(_POLL)
 
     def wait_for(self, *kinds: EventKind, since: float = 0.0, timeout: float = float("inf")) -> SeenEvent | None:
         """The first such event from `since` on. None if the attempt, or the timeout, ends first."""

@@ -9,7 +9,8 @@ from typing import Literal
 
 import psutil
 
-FaultName = Literal["crash", "hang", "node-loss", "preempt", "bad-node"]
+FaultName = Literal["crash", "hang", "node-loss", "lead-loss", "shrink", "preempt", "suspend", "bad-node"]
+SILENT_NODES = ("node-loss", "lead-loss", "shrink")
 BAD_NODE_CHECK = f"{__name__}:bad_node"
 
 

@@ -44,10 +44,19 @@ def _recovery(plan: Plan, outcome: DrillOutcome) -> str:
     if outcome.recovered is None:
         return "no"
     since = outcome.detected.timestamp if outcome.detected else outcome.injected
-    how = (
+    return f"{_seconds(outcome.recovered.timestamp - since)} later, {_means(plan, outcome)}"
+
+
+def _means(plan: Plan, outcome: DrillOutcome) -> str:
+    if outcome.retried:
+        return "in a new attempt"
+    if plan.fault == "suspend":
+        return "in the same attempt, on new pods"
+    if plan.fault == "shrink":
+        return f"in place, on {plan.job.min_pods} of {plan.job.max_pods} pods"
+    return (
         "in place, on a spare" if plan.job.spares else "in place, on a replacement" if outcome.replaced else "in place"
     )
-    return f"{_seconds(outcome.recovered.timestamp - since)} later, {'in a new attempt' if outcome.retried else how}"
 
 
 def _resumption(outcome: DrillOutcome) -> str:
@@ -72,7 +81,7 @@ def _advice(plan: Plan, outcome: DrillOutcome) -> list[str]:
         )
     elif outcome.saved and outcome.recovered and not outcome.resumed:
         advice.append("the task saves checkpoints, but asked for none. Load `checkpoints.latest()` when it starts.")
-    if plan.fault in ("node-loss", "preempt", "bad-node") and plan.victim and not plan.has_slack:
+    if (outcome.replaced or (plan.fault == "bad-node" and plan.job.spares)) and not plan.has_slack:
         advice.append(
             "the drill supplied another pod at once. On a cluster one seldom comes in time, and Flyte then retries the "
             "whole task. To go on in place, set `spares=1` or a range of `nnodes`."

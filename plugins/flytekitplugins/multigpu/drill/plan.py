@@ -10,7 +10,9 @@ from ..settings.job import JobRequest
 from ..settings.timeouts import Timeouts
 from ..tasks import local
 from ..tasks.supervised import SupervisedTask
-from .faults import FaultName
+from .faults import SILENT_NODES, FaultName
+
+_TAKING_A_POD = ("node-loss", "lead-loss", "preempt")
 
 
 class DrillError(Exception):
@@ -32,8 +34,17 @@ class Plan:
 
     @property
     def victim(self) -> int:
-        """The last pod, so that it is the lead only where there is no other."""
-        return self.job.min_pods - 1
+        return 0 if self.fault == "lead-loss" else self.job.max_pods - 1
+
+    @property
+    def is_seen_by_no_pod(self) -> bool:
+        return self.fault in SILENT_NODES and self.job.pods == 1
+
+    @property
+    def needs_replacement(self) -> bool:
+        """Whether the job can go on only with a new pod in the victim's place. No worker replaces a launcher."""
+        outlives_victim = self.job.pods > 1 and (self.victim > 0 or self.task.job.layout == "pytorch")
+        return self.fault in _TAKING_A_POD and outlives_victim and not self.job.spares
 
     @property
     def has_slack(self) -> bool:
@@ -49,11 +60,16 @@ def make(task: SupervisedTask, fault: FaultName, *, timeout: float, checkpoint_t
         raise DrillError(f"{error}.") from error
     if settings.report_only and fault in ("hang", "bad-node"):
         raise DrillError(f"report_only is set, so nothing would be done about the {fault}. Unset it for the drill.")
+    if fault == "shrink" and own.max_pods == own.min_pods:
+        example = f'nnodes="{max(1, own.min_pods - 1)}:{max(2, own.min_pods)}"'
+        raise DrillError(f"The task cannot shrink. That takes an ElasticTorch or a SafeHorovod with {example}.")
     is_alone = own.min_pods == 1 and own.ranks_per_pod == 1
-    name = {"hang": "idle" if is_alone else "hang", "node-loss": "node_lost"}.get(fault)
+    name = "node_lost" if fault in SILENT_NODES else ("idle" if is_alone else "hang") if fault == "hang" else None
     timeouts, shortened = own.timeouts.explicit(), None
     if name and timeout < getattr(settings.timeouts, name):
         timeouts[name], shortened = timeout, (name, timeout)
-    takes_a_pod = fault == "bad-node" or (fault in ("node-loss", "preempt") and own.pods > own.min_pods)
-    job = replace(local.as_local(own, spares=int(takes_a_pod and own.min_pods > 1)), timeouts=Timeouts(**timeouts))
+    has_spare = own.pods > 1 if fault == "bad-node" else fault in _TAKING_A_POD and own.pods > own.min_pods
+    job = replace(local.as_local(own, spares=int(has_spare)), timeouts=Timeouts(**timeouts))
+    if fault == "shrink":
+        job = replace(job, layout="pytorch", max_pods=own.min_pods + 1)
     return Plan(task, fault, job, settings, shortened, checkpoint_timeout, to_end)

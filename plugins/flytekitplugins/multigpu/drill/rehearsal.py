@@ -14,6 +14,7 @@ import psutil
 from flytekit import FlyteContextManager
 from flytekit.models.literals import LiteralMap
 
+from ..adapters.clusters import DRILL_VARIABLE
 from ..report.core.model import Cause, EventKind
 from ..settings.values import variable
 from ..tasks.local import LocalJob
@@ -24,7 +25,7 @@ from .plan import DrillError, Plan
 _CHECKS_VARIABLE = "FLYTE_MULTIGPU_HEALTH_CHECKS"
 # Ranks that join no group show only by a checkpoint that they are at work.
 _AT_WORK: tuple[EventKind, ...] = ("round_running", "checkpoint_saved")
-_TOLD = ("round_started", "check_failed", "fault", "checkpoint_resumed", "pod_lost")
+_TOLD = ("round_started", "check_failed", "fault", "checkpoint_resumed", "pod_lost", "lead_changed")
 
 
 @dataclass
@@ -77,14 +78,17 @@ class Rehearsal:
                 raise self._ended_early(first, "The drill's check did not fail, or was skipped")
         else:
             self._inject(first)
-            if plan.fault != "node-loss" or plan.victim:
-                outcome.detected = first.wait_for("fault", since=outcome.injected)
-                if outcome.detected is None:
+            if not plan.is_seen_by_no_pod:
+                outcome.detected = first.wait_for("fault", "verdict", since=outcome.injected)
+                if outcome.detected is None or not outcome.detected.code:
                     raise self._ended_early(first, "The task ended before the fault had any effect")
         faults.send(self._frozen, signal.SIGKILL)
-        if plan.fault in ("node-loss", "preempt") and plan.victim and not plan.job.spares:
+        since = outcome.detected.timestamp if outcome.detected else time.time()
+        if plan.needs_replacement:
             self._replace_victim(first)
-        outcome.recovered = self._await_recovery(first, outcome.detected.timestamp if outcome.detected else time.time())
+        elif plan.fault == "suspend" and plan.task.job.layout != "single":  # A queue can only delete a lone pod.
+            since = self._resume(first)
+        outcome.recovered = self._await_recovery(first, since)
         before = outcome.recovered.timestamp if outcome.recovered else time.time()
         saves = [event for event in first.events if event.kind == "checkpoint_saved" and event.timestamp <= before]
         outcome.saved = saves[-1] if saves else None
@@ -93,7 +97,7 @@ class Rehearsal:
             self._say("The attempt is over. Starting the next, as Flyte would.")
             attempt, outcome.retried = self._begin(first), True
             outcome.recovered = self._await_recovery(attempt, 0.0)
-        self._follow(attempt, 0.0 if outcome.retried or not outcome.detected else outcome.detected.timestamp)
+        self._follow(attempt, 0.0 if outcome.retried else since)
 
     def _begin(self, previous: DrillAttempt | None) -> DrillAttempt:
         plan = self._plan
@@ -111,11 +115,18 @@ class Rehearsal:
             log=self._log,
         )
         attempt = DrillAttempt(self._stack.enter_context(job), prefix, self._tell)
-        checks = variable({**os.environ, **(plan.task.environment or {})}, _CHECKS_VARIABLE)
         for index in range(plan.job.pods):
-            is_bad = plan.fault == "bad-node" and index == plan.victim and not previous
-            attempt.start(index, {_CHECKS_VARIABLE: f"{checks},{faults.BAD_NODE_CHECK}"} if is_bad else None)
+            self._start_pod(attempt, index, is_bad=plan.fault == "bad-node" and index == plan.victim and not previous)
         return attempt
+
+    def _start_pod(self, attempt: DrillAttempt, index: int, *, is_bad: bool = False) -> None:
+        plan, variables = self._plan, {}
+        if plan.task.job.layout != "single":
+            variables[DRILL_VARIABLE] = plan.task.job.layout
+        if is_bad:
+            checks = variable({**os.environ, **(plan.task.environment or {})}, _CHECKS_VARIABLE)
+            variables[_CHECKS_VARIABLE] = f"{checks},{faults.BAD_NODE_CHECK}"
+        attempt.start(index, variables, gpus_of=index if index < plan.job.max_pods else plan.victim)
 
     def _tell(self, event: SeenEvent) -> None:
         if event.kind in _TOLD:
@@ -141,20 +152,30 @@ class Rehearsal:
         if plan.fault == "preempt":
             faults.send([psutil.Process(agent)], signal.SIGTERM)
             self._say(f"Sent SIGTERM to {pod}.")
+        elif plan.fault == "suspend":
+            faults.send([psutil.Process(each) for each in attempt.agents.values()], signal.SIGTERM)
+            self._say("Sent SIGTERM to every pod.")
         else:
             self._frozen = faults.freeze(agent)
             self._say(f"Froze every process of {pod}, as if its node had died.")
 
     def _replace_victim(self, attempt: DrillAttempt) -> None:
         """Kubernetes starts a pod's replacement only once the pod is gone."""
-        with contextlib.suppress(psutil.Error):
-            old = psutil.Process(attempt.agents[self._plan.victim])
-            while old.status() != psutil.STATUS_ZOMBIE:
-                attempt.wait_for(timeout=0.02)
+        attempt.await_exit(self._plan.victim)
         if not attempt.is_over:
-            attempt.start(self._plan.victim)
+            self._start_pod(attempt, self._plan.victim)
             self._outcome.replaced = True
             self._say("Started a replacement for the pod.")
+
+    def _resume(self, attempt: DrillAttempt) -> float:
+        """Returns when it did so. Whatever the old pods said at their end is no longer the attempt's result."""
+        for index in attempt.agents:
+            attempt.await_exit(index)
+        resumed_at = time.time()
+        for index in list(attempt.agents):
+            self._start_pod(attempt, index)
+        self._say("Started new pods in the same attempt, as a queue would.")
+        return resumed_at
 
     def _await_recovery(self, attempt: DrillAttempt, since: float) -> SeenEvent | None:
         started = attempt.wait_for("round_started", since=since)
@@ -180,7 +201,7 @@ class Rehearsal:
             )
         outcome.resumed = attempt.wait_for("checkpoint_resumed", since=since, timeout=0)
         again = outcome.recovered and attempt.wait_for("fault", since=outcome.recovered.timestamp, timeout=0)
-        if attempt.wait_for("verdict", timeout=0):
+        if attempt.wait_for("verdict", since=since, timeout=0):
             attempt.wait_for()
             report = attempt.report()
             outcome.verdict = report.verdict if report else None

@@ -133,9 +133,12 @@ class LocalJob(contextlib.ExitStack):
         }
         self._agents: list[LocalAgent] = []
 
-    def start(self, index: int, variables: dict[str, str] | None = None) -> ForkedAgent | subprocess.Popen[bytes]:
+    def start(
+        self, index: int, variables: dict[str, str] | None = None, gpus_of: int | None = None
+    ) -> ForkedAgent | subprocess.Popen[bytes]:
+        """`gpus_of` is the pod for which a spare steps in."""
         environment = {**self._environment, **(variables or {})}
-        environment.update(_own_gpus(self._job, index, environment))
+        environment.update(_own_gpus(self._job, index if gpus_of is None else gpus_of, environment))
         agent = LocalAgent([f"--local-index={index}", *self._command], environment, self._log, fork=self._fork)
         self._agents.append(agent)
         self.callback(agent.stop)
@@ -160,10 +163,9 @@ def _own_gpus(job: JobRequest, index: int, environment: dict[str, str]) -> dict[
         gpus = [name for name in environment["CUDA_VISIBLE_DEVICES"].split(",") if name.strip()]
     else:
         gpus = [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
-    share = len(gpus) // job.min_pods
-    if job.min_pods == 1 or share == 0:
+    share = len(gpus) // job.max_pods
+    if job.max_pods == 1 or share == 0:
         return {}
-    index = min(index, job.min_pods - 1)  # A drill's spare steps in for the last pod.
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * share : (index + 1) * share])}
 
 
