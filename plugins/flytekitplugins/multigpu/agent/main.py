@@ -23,6 +23,7 @@ from ..settings.job import VERDICT_TIME, JobRequest
 from ..storage.errors import StoreError
 from ..system import init
 from ..system.logs import agent_log, log
+from ..system.memory_wording import SHARED
 from ..system.processes import ProcessTree
 from ..system.spawner import Spawner
 from . import ending, roles
@@ -101,7 +102,7 @@ def _assemble(job: JobRequest, invocation: Invocation, cluster: Cluster) -> tupl
     for warning in platform.unknown_variables(os.environ, bundle.VARIABLES):
         log.warning(warning)
 
-    directory = Path(tempfile.mkdtemp(prefix="flyte-multigpu-"))
+    directory, lack = _private_directory(identity)
     tree = ProcessTree()
     environment = {name: value for name, value in os.environ.items() if name not in invocation.agent_only_variables}
     spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
@@ -123,7 +124,18 @@ def _assemble(job: JobRequest, invocation: Invocation, cluster: Cluster) -> tupl
         loop.create_future(),
     )
     loop.set_exception_handler(pod.on_loop_error)
-    return pod, fault
+    return pod, fault or lack
+
+
+def _private_directory(identity: Identity) -> tuple[Path, Failure | None]:
+    """Without a temporary directory no task can run. The agent then works in shared memory, to say so."""
+    try:
+        return Path(tempfile.mkdtemp(prefix="flyte-multigpu-")), None
+    except OSError as error:
+        summary = f"pod {identity.name} has no temporary directory: {error}."
+    os.environ["TMPDIR"] = tempfile.tempdir = SHARED
+    remedy = "with `readOnlyRootFilesystem`, mount an `emptyDir` at /tmp, or point TMPDIR at a volume."
+    return Path(tempfile.mkdtemp(prefix="flyte-multigpu-")), setup_error(summary, remedy)
 
 
 def _log_directory(settings: platform.Settings, identity: Identity, fallback: Path) -> Path:

@@ -116,6 +116,8 @@ class Coordinator:
                 "its connection broke, and it connected again" if is_same else "its container started again",
             )
         member = self._add(now, hello)
+        if self.roster.has_restarted(hello):
+            self._actions.append(Log(diagnoses.container_restarted(member), warning=True, reported=True))
         if hello.protocol != m.PROTOCOL:
             self._leave_out(now, member, diagnoses.different_protocol(hello, self.roster.lead.hello), fatal=True)
         return self._advance(now)

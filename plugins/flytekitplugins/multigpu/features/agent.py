@@ -7,6 +7,7 @@ from ..checkpoints.agent.resuming import Resuming
 from ..checkpoints.agent.service import Checkpointing
 from ..early_variables.agent.service import EarlyVariables
 from ..hangs.agent.service import Watching
+from ..health.agent.memory_warning import MemoryWarning
 from ..health.agent.service import Checking
 from ..leftovers.agent.service import Leftovers
 from ..numa.service import NumaBinding
@@ -16,6 +17,7 @@ from ..report.agent.service import Reporting
 SERVICES: tuple[type[Service], ...] = (
     Watching,
     Checking,
+    MemoryWarning,
     NumaBinding,
     Checkpointing,
     Resuming,

@@ -39,6 +39,13 @@ def node_lost(member: Member, ranks: Collection[int], how: str) -> Failure:
     return Failure("NodeLost", summary, remedy, origin="system", restartable=True, pod=member.name)
 
 
+def container_restarted(member: Member) -> str:
+    return (
+        f"The container of {member.label} died, and was started again. That is most often a kill for memory: "
+        f"if `kubectl describe pod {member.name}` says OOMKilled, raise the task's `mem`."
+    )
+
+
 def lead_lost(name: str, how: str) -> Failure:
     summary = f"pod {name}, the job's lead, was lost: {how}."
     remedy = f"if `kubectl describe pod` says OOMKilled, raise its memory. {NODE_LOST_REMEDY}"

@@ -51,6 +51,7 @@ class Roster:
         self.last_steps: dict[int, str] = {}
         """What is known of pods that are not connected."""
         self.departed: set[int] = set()
+        self._lost: dict[int, Hello] = {}
         self._superseded: set[str] = set()
         self._incarnations: dict[int, str] = {}
 
@@ -67,6 +68,11 @@ class Roster:
             return "another pod has taken its place"
         return None
 
+    def has_restarted(self, hello: Hello) -> bool:
+        """Whether its container died without SIGTERM, and runs again. A pod that replaces another has a new address."""
+        lost = self._lost.pop(hello.index, None)
+        return lost is not None and lost.address == hello.address and lost.incarnation != hello.incarnation
+
     def add(self, hello: Hello, now: float) -> Member:
         previous = self._incarnations.get(hello.index, hello.incarnation)
         if previous != hello.incarnation:
@@ -78,6 +84,8 @@ class Roster:
     def remove(self, member: Member, how: str) -> None:
         del self.members[member.index]
         self.departed.add(member.index)
+        if not member.leaving:
+            self._lost[member.index] = member.hello
         self.last_steps[member.index] = f"it was there, but {how}"
 
     def hosts(self) -> list[Member]:
