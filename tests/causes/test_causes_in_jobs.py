@@ -2,6 +2,7 @@
 
 import ctypes
 import datetime
+import os
 import pathlib
 import sys
 import threading
@@ -40,7 +41,7 @@ def test_the_rank_that_really_failed_leads_though_the_others_raise_first(jobs):
     job = jobs.start(train, ElasticTorch(nproc_per_node=3))
     error = job.error()
     assert_opens_with(error, "rank 2 on pod", "raised KeyError: 2", '"dog"}[gang.rank]')
-    assert "Also, on rank 0: " in error.message and len(job.rounds()) == 1
+    assert "Also, rank 0 on pod" in error.message and len(job.rounds()) == 1
 
 
 @pytest.mark.slow
@@ -73,7 +74,7 @@ def test_a_batch_that_a_workers_feeder_drops_leads_the_hang(jobs):
     config = ElasticTorch(nproc_per_node=2, max_restarts=0, timeouts=Timeouts(hang=3))
     error = jobs.start(train, config, helpers=[Unpicklable]).error()
     assert error.code == "RankHung"
-    assert_opens_with(error, "rank 1 on pod", "feeder raised TypeError: an open image", "in __reduce__")
+    assert_opens_with(error, "rank 1 on pod", "queue raised TypeError: an open image", "in __reduce__")
 
 
 def test_unequal_sizes_are_named_and_not_trained_again(jobs):
@@ -100,15 +101,20 @@ def wait_in_vain(how: str) -> None:
         dist.init_process_group("gloo", timeout=short)
     gang = Gang()
     if gang.rank == 1:
-        time.sleep(600)  # absent
+        shared("rank 1 is at it").touch(), time.sleep(600)  # absent
+    wait_for("rank 1 is at it")
     if how == "monitored_barrier":
         dist.monitored_barrier(timeout=short)
+    if how == "watchdog":  # As NCCL's ends a rank.
+        print("terminate called after throwing an instance of 'c10::DistBackendError'", file=sys.stderr)
+        print("  what():  Watchdog caught collective operation timeout", *["frame"] * 30, sep="\n", file=sys.stderr)
+        os.abort()
     if how == "gloo":
         dist.all_reduce(gang.torch.ones(1), async_op=True).wait(short)
     gang.sum()
 
 
-@pytest.mark.parametrize("how", ["gloo", "monitored_barrier", "store", "horovod"])
+@pytest.mark.parametrize("how", ["gloo", "monitored_barrier", "store", "watchdog"])
 @pytest.mark.slow
 def test_a_librarys_own_timeout_gives_the_absent_ranks_line(jobs, how):
     stalls = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "1", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "2"}

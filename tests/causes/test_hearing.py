@@ -93,9 +93,13 @@ def test_each_different_exception_is_shown_with_its_ranks():
     failures = [raised(r, "A: stop", "told") for r in (0, 1)] + [raised(r, "B: bad", "kept") for r in (2, 3)]
     text = after(*failures, raised(4, "C: other"), lost_a_peer(5), pods=6).diagnosis().text()
     assert text.startswith("rank 2 on pod p2 raised B: bad")
-    for part in ("same happened on rank 3", "on ranks 0-1: ", "A: stop", "on rank 4: ", "trace of C: other"):
+    for part in ("same happened on rank 3", "on ranks 0-1: ", "A: stop", "Also, rank 4 ", "trace of C: other"):
         assert part in text
     assert "closed" not in text
+
+
+def test_a_passed_on_error_that_stands_alone_points_to_the_ranks_that_raised_nothing():
+    assert "See the log of rank 1." in after(raised(0, "A: stop", "told"), pods=2).diagnosis().headline()
 
 
 def test_8000_different_exceptions_take_little_memory_and_lose_no_cause():

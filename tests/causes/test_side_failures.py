@@ -55,7 +55,7 @@ def written_by(code, directory):
     [
         ("threading.excepthook = print; run(threading.Thread(target=fail, name='a'))", "its thread 'a' raised Lookup"),
         ("run(threading.Thread(target=sys.exit, args=[3]))", "raised SystemExit: 3"),
-        ("(q := multiprocessing.Queue()).put(lambda: 0); until_written()", "its queue's feeder raised Pickling"),
+        ("(q := multiprocessing.Queue()).put(lambda: 0); until_written()", "feeder of its queue raised Pickling"),
         ("(q := multiprocessing.Queue()).put(NeedsADescriptor()); q.close(); q.join_thread()", "Too many open files"),
         ("run(multiprocessing.Process(target=fail, name='a'))", "its worker process 'a' raised LookupError"),
         ("run(multiprocessing.get_context('spawn').Process(target=fail))", "raised LookupError"),

@@ -86,7 +86,8 @@ class Causes:
             notes.append(f"The same happened on {name_ranks(leading.ranks - {failure.rank})}.")
         for group in raised[:_MOST_SHOWN]:
             other = group.failure
-            notes.append(f"Also, on {name_ranks(group.ranks)}: {shorten(other.summary, _MAX_NOTE_CHARACTERS)}")
+            several = f"on {name_ranks(group.ranks)}: " if len(group.ranks) > 1 else ""
+            notes.append(f"Also, {several}{shorten(other.summary, _MAX_NOTE_CHARACTERS)}")
             notes += [f"  at {other.location}"] if other.location else []
             if group.weight != _TOLD and other.location != failure.location:
                 traces.append(f"On rank {other.rank}:\n{shorten(other.detail, _MAX_TRACE_CHARACTERS)}")

@@ -12,7 +12,7 @@ from ..hangs.core.watch import HangWatch
 from ..outputs.core.collection import Collection
 from ..protocol import diagnoses
 from ..protocol.actions import Action, Send, Wake
-from ..protocol.failure import Failure
+from ..protocol.failure import Failure, name_ranks
 from ..protocol.messages import AllReturned, HeldOutputs, PodAssignment, RankFinished, ReturnedFiles, StopReason
 from ..protocol.raising import RankRaising
 from ..protocol.wire import Message
@@ -211,6 +211,8 @@ class CurrentRound:
         failure = self.failure
         if failure is None:
             return None
+        if failure.provenance == "told" and (silent := set(range(self.world_size)) - self.failed):
+            failure = failure.noting(f"It may only pass on a failure. See the log of {name_ranks(silent)}.")
         if failure.role != "bystander":
             return self._causes.with_the_rest(failure)
         # Across pods, news of a rank's return can arrive after the error that its exit caused.

@@ -83,7 +83,7 @@ class _Recorder:
             remedy = "an item could not be sent, and was dropped. Put only what can be pickled in a batch or a queue."
             if isinstance(error, OSError | RuntimeError):
                 remedy = "an item could not be sent. For tensors, check the room in /dev/shm and the limit on files."
-            self._record(f"{_whose()} queue's feeder", error, remedy=remedy)
+            self._record(f"the feeder of {_whose()} queue", error, remedy=remedy)
             report(error, item)
 
         queues.Queue._on_queue_feeder_error = staticmethod(record_and_report)
