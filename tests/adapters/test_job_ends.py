@@ -25,7 +25,7 @@ def seconds_of_quiet(job):
 
 
 def test_flyte_reads_the_error_of_a_preempted_lead(jobs):
-    job = jobs.start(work_until_done, ElasticTorch(nnodes=2))
+    job = jobs.start(work_until_done, ElasticTorch(nnodes=2, max_restarts=0))
     job.wait_for_log("] working", count=2)
     lead, follower = job.pod("worker-0"), job.pod("worker-1")
     time.sleep(1 - time.time() % 1)
@@ -39,7 +39,7 @@ def test_flyte_reads_the_error_of_a_preempted_lead(jobs):
 @pytest.mark.parametrize("lost", ["worker-1", "worker-0"])
 def test_a_lost_pod_that_stays_terminating_hides_no_end(jobs, lost):
     """Its deletion comes at the worst moment: when the verdict has just been stored."""
-    job = jobs.start(work_until_done, ElasticTorch(spares=1, timeouts=Timeouts(node_lost=4)))
+    job = jobs.start(work_until_done, ElasticTorch(spares=1, max_restarts=0, timeouts=Timeouts(node_lost=4)))
     job.wait_for_log("] working")
     wait_until(lambda: "worker-1 is ready" in running_report(job), 120, job.logs)
     job.pod(lost).lose()

@@ -59,3 +59,14 @@ def test_saving_what_was_restored_is_no_progress(tmp_path):
     assert told == [AskedForCheckpoint(), Resumed()]
     checkpoint.write(b"step 2")
     assert told[2:] == [Progressed()]
+
+
+def test_only_a_save_that_replaces_every_file_is_a_moment_to_stop(tmp_path):
+    told, folder = [], tmp_path / "saved"
+    folder.mkdir()
+    checkpoint = checkpoint_of(tmp_path, 0, told.append)
+    for name in ("model", "optimizer", "model"):
+        (folder / name).write_text(name)
+        checkpoint.save(folder / name)
+    checkpoint.save(folder)
+    assert [message.is_whole for message in told] == [False, False, False, True]

@@ -111,6 +111,14 @@ def test_code_that_would_not_resume_or_that_has_returned_is_not_stopped_to_grow(
     assert checkpoint(job, 10) == [0]
 
 
+def test_a_job_is_not_stopped_between_two_saves_that_belong_together():
+    job = shrunk()
+    for message in (m.Resumed(), m.Progressed(is_whole=False)):
+        job.pods[0].say(message)
+    job.run_for(5)
+    assert len(job.starts) == 2
+
+
 def test_a_pod_that_comes_and_goes_waits_longer_each_time():
     job, steps, waits = running(ElasticTorch(nnodes="1:2")), iter(range(10**6)), []
     for _ in range(4):

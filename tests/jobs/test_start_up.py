@@ -79,7 +79,7 @@ def test_a_lead_that_never_comes(jobs):
     job = jobs.start(pod_of_each_rank, ElasticTorch(nnodes=3, timeouts=Timeouts(startup=2)), plans={"worker-0": HELD})
     error = job.error()
     assert error.code == "StartupTimeout"
-    assert "worker-0, the job's lead, did not start" in error.message
+    assert "worker-0: no sign of it" in error.message
 
 
 @pytest.mark.slow

@@ -259,7 +259,7 @@ class Coordinator:
 
     def _on_round_message(self, now: float, round: CurrentRound, member: Member, message: Message) -> None:
         if isinstance(message, m.Progressed):
-            self._on_checkpoint(now, round, message.step)
+            self._on_checkpoint(now, round, message)
         elif isinstance(message, m.Resumed):
             self._budget.resumed(message.step)
             self._asks_for_checkpoints = True
@@ -297,14 +297,15 @@ class Coordinator:
         elif isinstance(message, m.Stopped):
             round.stopping.discard(member.index)
 
-    def _on_checkpoint(self, now: float, round: CurrentRound, step: int | None) -> None:
+    def _on_checkpoint(self, now: float, round: CurrentRound, saved: m.Progressed) -> None:
         was_used = self._budget.used
-        if not self._budget.saved(step):
+        if not self._budget.saved(saved.step):
             return
         if self._budget.used != was_used:
             self._actions.append(Renew())
         is_training = round.state is RoundState.RUNNING and not (round.failure or round.returned or round.awaiting)
-        if is_training and self._asks_for_checkpoints and (newcomers := self._growth.newcomers(now, round.assignments)):
+        can_stop = is_training and saved.is_whole and self._asks_for_checkpoints
+        if can_stop and (newcomers := self._growth.newcomers(now, round.assignments)):
             round.fail(diagnoses.growing(newcomers), now)
             self._stop_round(now, m.StopReason.PREEMPTED)  # Ranks that save on SIGTERM get their time.
 

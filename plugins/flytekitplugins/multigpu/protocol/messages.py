@@ -74,6 +74,8 @@ class Progressed(Message):
     """A checkpoint is complete, so a restart would not begin where this round did."""
 
     step: int | None = None
+    is_whole: bool = True
+    """False if further saves may belong to it, so that this is no moment to stop the ranks."""
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,7 @@ class RankCheckpoint(SyncCheckpoint):
         name = self._transfer("name", lambda _: self._series.next_name(after=self._saves))
         self._saves = name.era
         stored: dict[str, File] = {}
+        is_whole = self._series.would_replace_all({*found, *(folder.path for folder in folders)})
 
         def upload(transfer: Transfer) -> None:
             def send(numbered: tuple[int, str]) -> None:
@@ -129,7 +130,7 @@ class RankCheckpoint(SyncCheckpoint):
             files.in_parallel(send, [(number, path) for number, path in enumerate(found) if path not in stored])
             self._series.complete(name, Listing(tuple(map(stored.__getitem__, found)), str(name), folders=(*folders,)))
             if self._is_new(stored.values(), transfer):
-                self._tell_agent(Progressed())
+                self._tell_agent(Progressed(is_whole=is_whole))
             with contextlib.suppress(StoreError, Unusable):  # The next save tries again.
                 self._series.prune(keep_pin=True)
 

@@ -337,6 +337,11 @@ class FlyteSeries(Series):
         self._saves_since_listing += 1
         self._learn(name, manifest)
 
+    def would_replace_all(self, paths: set[str]) -> bool:
+        """Whether a save of these is whole by itself. Of a first save it is not known what others belong to it."""
+        earlier = self._known_paths | {file.path for file in (self._pin.files if self._pin else ())}
+        return bool(earlier) and earlier <= paths
+
     def _learn(self, name: Name, manifest: Listing) -> None:
         self._paths[name] = paths = frozenset([*(f.path for f in manifest.files), *(f.path for f in manifest.folders)])
         self._has_replaced |= not paths.isdisjoint(self._known_paths)

@@ -18,7 +18,7 @@ from typing import Any
 import wrapt
 
 from ...hangs.core.rank_messages import WatchNotice
-from ...protocol.messages import Progressed, Resumed
+from ...protocol.messages import AskedForCheckpoint, Progressed, Resumed
 from ...protocol.rank_messages import RankAssignment
 from ...sections import slow_section
 from ...system.child import Channel
@@ -117,6 +117,7 @@ class _Commits:
     def _resume(self, call: int, state: Any, attributes: set[str]) -> None:
         import horovod.torch as hvd
 
+        self._channel.send(AskedForCheckpoint())
         held: list[Commit | None] = hvd.allgather_object(self._files.newest(call), name="multigpu.commits")
         newest = max(filter(None, held), default=None)
         if newest is None:
