@@ -43,7 +43,7 @@ def test_a_job_outlives_a_lost_lead_and_then_a_preempted_one(jobs, config):
     job.wait_for_log("] under way")
     job.pod("worker-0").lose()
     job.wait_for_log("] under way", count=2)
-    (lead,) = [pod for pod in map(job.pod, ("worker-1", "worker-2")) if "in term 1" in pod.logs()]
+    (lead,) = [pod for pod in map(job.pod, ("worker-1", "worker-2")) if "in term 1" in pod.log()]
     lead.evict()
     first, pods = finish(job, jobs, 3)
     assert first >= 20 and pods == [1, 2]
