@@ -94,10 +94,11 @@ def wait_in_vain(how: str) -> None:
     import torch.distributed as dist
 
     short = datetime.timedelta(seconds=2)
-    if how == "store" and own_rank() == 1:
+    if how in ("store", "horovod") and own_rank() == 1:
         shared("rank 1 is at it").touch(), time.sleep(600)  # absent
-    if how == "store":
+    if how in ("store", "horovod"):
         wait_for("rank 1 is at it")
+    if how == "store":
         dist.init_process_group("gloo", timeout=short)
     gang = Gang()
     if gang.rank == 1:
@@ -114,12 +115,11 @@ def wait_in_vain(how: str) -> None:
     gang.sum()
 
 
-@pytest.mark.parametrize("how", ["gloo", "monitored_barrier", "store", "watchdog"])
+@pytest.mark.parametrize("how", ["gloo", "monitored_barrier", "store", "watchdog", "horovod"])
 @pytest.mark.slow
 def test_a_librarys_own_timeout_gives_the_absent_ranks_line(jobs, how):
-    stalls = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "1", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "2"}
     config = (SafeHorovod if how == "horovod" else ElasticTorch)(nproc_per_node=2, max_restarts=0)
-    error = jobs.start(wait_in_vain, config, {"how": how}, env=stalls).error()
+    error = jobs.start(wait_in_vain, config, {"how": how}, env={"HOROVOD_GLOO_TIMEOUT_SECONDS": "2"}).error()
     assert (error.code, "check the network" in error.message) == ("RankHung", False)
     assert_opens_with(error, "rank 1 on pod", "# absent")
 

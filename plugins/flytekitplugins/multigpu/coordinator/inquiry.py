@@ -23,7 +23,6 @@ class Inquiry:
         self._unheard = set(assignments)
         self._states: dict[int, RankState] = {}
         self._ranks_with: dict[StackGroup, list[int]] = {}
-        self.stall_shutdown = False
 
     @property
     def is_complete(self) -> bool:
@@ -40,7 +39,6 @@ class Inquiry:
         self._states.update((state.rank, state) for state in reply.states if state.rank in ranks)
         for stack in reply.stacks:
             self._ranks_with.setdefault(replace(stack, ranks=()), []).extend(r for r in stack.ranks if r in ranks)
-            self.stall_shutdown |= stack.stall_shutdown
 
     def absent(self, ended: Set[int], gave_up: Set[int]) -> set[int]:
         """The ranks that were not waiting for their peers. One may have arrived since, found them gone, and failed."""

@@ -191,8 +191,7 @@ class CurrentRound:
 
     @property
     def _has_timed_out(self) -> bool:
-        is_stall = bool(self.inquiry and self.inquiry.stall_shutdown)
-        return bool(self.failure and self.failure.role == "bystander" and (self.failure.timed_out or is_stall))
+        return bool(self.failure and self.failure.timed_out)
 
     def _heard_out_at(self) -> float:
         """Infinite while there is no cause in sight."""
@@ -220,7 +219,6 @@ class CurrentRound:
         inquiry = self.inquiry or Inquiry(self.number, self.assignments)
         if self._has_timed_out and self.world_size > 1:
             waits = [(each.location, ranks) for each, ranks in self._causes.timeouts()]
-            waits = waits or [(failure.location, self.failed)]
             gave_up = {rank for _, ranks in waits for rank in ranks}
             if (absent := inquiry.absent(self.failed | self.finished, gave_up)) or not gone:
                 return inquiry.scene(self.failed - absent).library_timeout(failure, absent, waits)

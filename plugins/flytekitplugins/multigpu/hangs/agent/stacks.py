@@ -21,8 +21,7 @@ import psutil
 
 from ...protocol.failure import shorten
 from ...system import frames
-from ...system.logs import KEPT_LINES
-from ..core import library_timeouts, side_failure_files, side_failures, stack_pipe
+from ..core import side_failure_files, side_failures, stack_pipe
 from ..core.rank_messages import DOORBELL, DUMPS, STACK_SIGNAL
 from ..core.reports import StackGroup
 from ..core.side_failures import SideFailure
@@ -65,7 +64,7 @@ async def take(
         ),
     )
     ranks_with: dict[StackGroup, set[int]] = defaultdict(set)
-    for stack in filter(None, (*own, *_side_failures(live, children), _stall_shutdown(trackers), *of_children)):
+    for stack in filter(None, (*own, *_side_failures(live, children), *of_children)):
         ranks_with[replace(stack, ranks=())].update(stack.ranks)
     groups, room = [], _MAX_BYTES
     for stack, ranks in list(ranks_with.items())[:_MOST_STACKS]:
@@ -95,13 +94,6 @@ def _unreaped(pids: Sequence[int]) -> list[SideFailure]:
             if fields[0] == b"Z" and (status := os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS_FIELD]))):
                 found += [side_failures.killed("its child process", status)] * (-status in side_failures.CRASHES)
     return found
-
-
-def _stall_shutdown(trackers: Sequence[RankTracker]) -> StackGroup | None:
-    worker = next((tracker.rank.worker for tracker in trackers if tracker.rank.number == 0), None)
-    if worker and library_timeouts.shows_stall_shutdown(worker.output.tail(KEPT_LINES)):
-        return StackGroup((0,), "  Horovod has shut down over a stall.", stall_shutdown=True)
-    return None
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

@@ -10,16 +10,11 @@ _TIMED_OUT = re.compile(
     r"|caught collective operation timeout|timed out in blocking wait"  # NCCL
     r"|(wait|barrier) timeout after \d+ms|seconds waiting for clients|Timeout waiting for key"  # The c10d store
     r"|^(Socket Timeout|Wait timeout)$|Timed out initializing process group"
+    r"|Wait timeout after \d+ seconds for key"  # Horovod's rendezvous
 )
 # A monitored barrier has the same words for a peer that has died.
 _PEER_HAS_GONE = re.compile(r"Connection (closed|reset) by peer")
-_STALL_SHUTDOWN = re.compile(r"is stalled for longer than \d+ seconds")
 
 
 def is_timeout(text: str) -> bool:
     return bool(_TIMED_OUT.search(text) and not _PEER_HAS_GONE.search(text))
-
-
-def shows_stall_shutdown(output: str) -> bool:
-    """Horovod's ranks only hear that it has been shut down. The reason is in rank 0's log."""
-    return bool(_STALL_SHUTDOWN.search(output))

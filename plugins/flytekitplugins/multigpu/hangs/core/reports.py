@@ -102,8 +102,6 @@ class StackGroup:
     awaits: Literal["", "peers", "helpers"] = ""
     """Whether its main thread is in a collective, or waits for a thread, a queue or a process."""
     side_failures: tuple[SideFailure, ...] = ()
-    stall_shutdown: bool = False
-    """Whether Horovod has said that it ends the job over a stall. Only rank 0 says so."""
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Scene:
         for stack in stacks:
             if stack.side_failures:
                 self._side_failures.update(dict.fromkeys(stack.ranks, stack.side_failures))
-            elif not stack.stall_shutdown:
+            else:
                 merged[replace(stack, ranks=())].update(stack.ranks)
         self._stacks = [replace(stack, ranks=tuple(sorted(ranks))) for stack, ranks in merged.items()]
 
@@ -90,7 +90,7 @@ class Scene:
         """`said` is what a rank got from the library. `waits` holds each line at which ranks gave up, and those."""
         waiters = {rank for _, ranks in waits for rank in ranks}
         gave_up = f"{name_ranks(waiters)} gave up waiting, at a timeout of the library's own"
-        longer = "raise or remove that timeout: the `timeout=` in the code, or Horovod's stall shutdown."
+        longer = "raise or remove that timeout: a `timeout=` in the code, or HOROVOD_GLOO_TIMEOUT_SECONDS."
         notes = [f"The wait of {name_ranks(ranks)} was at {line}" for line, ranks in waits[:3] if line]
         notes.append(f"It showed as: {said.summary}")
         if not absent:
