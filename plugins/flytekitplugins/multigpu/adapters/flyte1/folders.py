@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from flytekit import FlyteContext
-from flytekit.configuration import LocalConfig
+from flytekit.configuration import Config
 from flytekit.core import data_persistence
 
 from ...protocol.workload import workload
@@ -23,4 +23,4 @@ def of_import() -> list[Path]:
     """None in a forked rank, which shares those of the process that imported flytekit."""
     if workload().rank_entry not in sys.orig_argv:
         return []
-    return [Path(data_persistence.flyte_tmp_dir), Path(LocalConfig.local_sandbox_path)]
+    return [Path(data_persistence.flyte_tmp_dir), Path(Config.local_sandbox_path)]
