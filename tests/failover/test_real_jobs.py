@@ -39,15 +39,17 @@ def finish(job, jobs, rounds):
 @pytest.mark.slow
 def test_a_job_outlives_a_lost_lead_and_then_a_preempted_one(jobs, config):
     jobs.cluster_options["storage"] = "s3" if config is SafeHorovod else "local"
-    job = jobs.start(train, config(nnodes=2, spares=1, timeouts=QUICK))
+    job = jobs.start(train, config(nnodes="1:2", spares=1, timeouts=QUICK))
     job.wait_for_log("] under way")
+    for name in ("worker-1", "worker-2"):
+        job.pod(name).wait_for_log("Health checks")
     job.pod("worker-0").lose()
     job.wait_for_log("] under way", count=2)
-    (lead,) = [pod for pod in map(job.pod, ("worker-1", "worker-2")) if "in term 1" in pod.log()]
-    lead.evict()
+    (lead,) = [index for index in (1, 2) if "in term 1" in job.pod(f"worker-{index}").log()]
+    job.pod(f"worker-{lead}").evict(replace=False)
     first, pods = finish(job, jobs, 3)
-    assert first >= 20 and pods == [1, 2]
-    assert [cause["code"] for cause in job.restarts()] == ["NodeLost", "Preempted"]
+    assert first >= 20 and pods == [3 - lead]
+    assert [cause["code"] for cause in job.restarts() if cause["code"] != "Growing"] == ["NodeLost", "Preempted"]
 
 
 @pytest.mark.slow
