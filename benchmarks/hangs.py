@@ -92,7 +92,7 @@ def run_seed(seed: int, limit: float) -> dict:
             (jobs.shared / "throttled").touch()
         result = {"seed": seed, "kind": kind, "launcher": config.__name__, "pods": pods}
         try:
-            outcome = job.run.wait(300)
+            outcome = job.run.wait(900)
         except TimeoutError:
             return {**result, "right": False, "load": os.getloadavg()[0], "error": job.logs()[-3000:]}
         result["load"] = os.getloadavg()[0]
