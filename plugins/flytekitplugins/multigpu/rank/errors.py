@@ -29,7 +29,7 @@ def describe(assignment: RankAssignment, error: BaseException, as_flyte_saw_it: 
     if isinstance(error, SystemExit) and sigterm.ending_signal():
         by_signal = ended_by_signal(assignment, f"called sys.exit({error.code!r})")
         return replace(by_signal, location=failure.location, detail=failure.detail)
-    if exits.is_exit(cause):
+    if exits.is_exit(cause) and any(isinstance(each, SystemExit) for each in way):
         return exits.describe(failure, who, cause)
     failure = _diagnose(failure, who, cause)
     return exits.mention(failure, error) if isinstance(error, SystemExit) else failure

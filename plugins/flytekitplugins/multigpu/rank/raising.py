@@ -28,7 +28,9 @@ _watch: _Watch | None = None
 def install(assignment: RankAssignment, channel: Channel, describe: Callable[[BaseException], Failure]) -> None:
     global _watch
     _watch = _Watch(assignment, channel, describe)
-    wrapt.register_post_import_hook(_watch.hook_torch, "torch.distributed.distributed_c10d")
+    # A copy of a caller that has used torch.compile knows the hooked function by its identity.
+    if assignment.launcher == "torch" and "torch._dynamo" not in sys.modules:
+        wrapt.register_post_import_hook(_watch.hook_torch, "torch.distributed.distributed_c10d")
 
 
 def look() -> None:
