@@ -3,7 +3,6 @@
 import importlib
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,14 +14,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def run_example(jobs, monkeypatch):
-    def run(module, task, **inputs):
+    def run(module, task, env=None, **inputs):
         monkeypatch.syspath_prepend(EXAMPLES)
         entity = getattr(importlib.import_module(module), task)
         code = jobs.shared / "code"
         code.mkdir()
         for file in EXAMPLES.glob("*.py"):
             (code / file.name).write_bytes(file.read_bytes())
-        return jobs.launch(entity, jobs.upload(code), inputs, env={"HF_HUB_OFFLINE": "1"})
+        return jobs.launch(entity, jobs.upload(code), inputs, env=env)
 
     return run
 
@@ -66,12 +65,7 @@ def test_lightning_with_the_wrong_node_count_fails_once(jobs):
 
 
 @pytest.mark.slow
-def test_the_transformers_trainer_fine_tunes_distilgpt2(run_example, tmp_path):
-    from huggingface_hub import snapshot_download
-
-    # Pods cannot reach the model hub, so they read a copy from here.
-    model = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "merges.txt", "model.safetensors"])
-    model = str(shutil.copytree(model, tmp_path / "distilgpt2"))
-    result = run_example("finetune_gpt2", "finetune", base_model=model, steps=4).result()
+def test_the_transformers_trainer_fine_tunes_distilgpt2(run_example, offline_hub):
+    result = run_example("finetune_gpt2", "finetune", env=offline_hub, steps=4).result()
     assert result["last_loss"] < 0.8 * result["first_loss"]
     assert "model.safetensors" in os.listdir(result["model"])

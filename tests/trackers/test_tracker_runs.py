@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from flytekit.exceptions.user import FlyteRecoverableException
@@ -64,6 +65,27 @@ def test_both_carry_on_through_a_restart_and_a_retry_with_new_settings(jobs, off
     assert [each.step for each in client.get_metric_history(run.info.run_id, "loss")] == [0, 1, 2]
     assert (run.info.status, run.data.params) == ("FINISHED", {"folder": "out-0", "world": "0", "lr": "0.1"})
     assert [run.data.tags[f"flyte-multigpu.param.{name}"] for name in ("folder", "world")] == ["out-2", "2"]
+
+
+@pytest.mark.slow
+def test_their_local_files_stay_and_do_not_pass_for_resuming(jobs, offline):
+    def train() -> list[int]:
+        import mlflow
+        import wandb
+
+        wandb.init()
+        run_id = mlflow.start_run().info.run_id
+        mlflow.log_metric("loss", 1)
+        with open("rows", "a") as rows:
+            print("row", file=rows)
+        if (start := count_run()) == 0:
+            os._exit(1)
+        losses = mlflow.MlflowClient().get_metric_history(run_id, "loss")
+        return [os.path.getsize("rows"), len(losses), len(list(Path("wandb").glob("offline-run-*"))), start + 1]
+
+    env = {**offline, "WANDB_DIR": ".", "MLFLOW_TRACKING_URI": "./mlruns"}
+    size, losses, folders, rounds = jobs.start(train, Guarded(max_restarts=1), env=env).result()
+    assert (size, losses, folders) == (len("row\n"), rounds, rounds)
 
 
 LOGGERS = """
