@@ -10,7 +10,7 @@ import kit  # noqa: F401
 import torch
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
-FAULTS = ("crash", "hang", "node-loss", "preempt", "bad-node")
+FAULTS = ("crash", "hang", "node-loss", "lead-loss", "preempt", "suspend", "bad-node")
 
 
 def main() -> int:

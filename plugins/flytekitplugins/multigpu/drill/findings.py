@@ -32,7 +32,10 @@ def _detection(plan: Plan, outcome: DrillOutcome) -> str:
     took = _seconds(outcome.detected.timestamp - outcome.injected)
     if plan.fault == "bad-node":
         return f"{took} after the pod started, before any rank ran"
-    words = f"after {took}, as {outcome.detected.code}"
+    sign = (
+        "when another pod took the lead" if outcome.detected.kind == "lead_changed" else f"as {outcome.detected.code}"
+    )
+    words = f"after {took}, {sign}"
     if plan.shortened:
         name, timeout = plan.shortened
         own = format_duration(getattr(plan.settings.timeouts, name))

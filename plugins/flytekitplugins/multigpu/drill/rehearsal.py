@@ -79,8 +79,8 @@ class Rehearsal:
         else:
             self._inject(first)
             if not plan.is_seen_by_no_pod:
-                outcome.detected = first.wait_for("fault", "verdict", since=outcome.injected)
-                if outcome.detected is None or not outcome.detected.code:
+                outcome.detected = first.wait_for("fault", "lead_changed", "verdict", since=outcome.injected)
+                if outcome.detected is None or (outcome.detected.kind == "verdict" and not outcome.detected.code):
                     raise self._ended_early(first, "The task ended before the fault had any effect")
         faults.send(self._frozen, signal.SIGKILL)
         since = outcome.detected.timestamp if outcome.detected else time.time()
