@@ -119,6 +119,21 @@ def test_a_job_is_not_stopped_between_two_saves_that_belong_together():
     assert len(job.starts) == 2
 
 
+def test_pods_that_are_lost_while_the_world_grows_are_the_error():
+    job = running(ElasticTorch(nnodes="2:3"))
+    job.crash(2)
+    job.run_until(lambda: 1 in job.starts)
+    job.arrive(2)
+    job.settle()
+    for message in (m.AskedForCheckpoint(), m.Progressed(1)):
+        job.carry_out(job.coordinator.received(job.now, 0, message))
+    for index in (1, 2):
+        job.crash(index)
+        job.carry_out(job.coordinator.disconnected(job.now, index))
+    failure = job.run_to_verdict().failure
+    assert failure.code == "NodeLost" and "worker-1 (it was there, but its connection closed)" in failure.summary
+
+
 def test_a_pod_that_comes_and_goes_waits_longer_each_time():
     job, steps, waits = running(ElasticTorch(nnodes="1:2")), iter(range(10**6)), []
     for _ in range(4):

@@ -185,6 +185,19 @@ async def test_a_final_verdict_is_not_undone_by_a_suspension(job):
     assert (await job.finish()).code == "USER:ValueError" and len(job.rounds) == 1
 
 
+@pytest.mark.parametrize("fault", ["delete", "suspend"])
+@pytest.mark.parametrize("seed", range(4))
+def test_sigterm_just_after_a_crash_ends_nothing(fault, seed):
+    async def scenario(job):
+        await job.trains()
+        job.fail_rank("RankCrashed", restartable=True)
+        await asyncio.sleep(0.01)
+        job.delete(job.lead) if fault == "delete" else job.suspend(40)
+        await job.trains()
+
+    Job(SPARE, seed).run(scenario)
+
+
 @runs(MPI)
 async def test_a_launcher_that_starts_again_resumes_and_a_lost_one_ends_the_attempt(job):
     await job.trains()

@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..hangs.core.watch import HangWatch
 from ..health.core.gate import HealthGate
 from ..leftovers.core.rules import Review
 from ..protocol import diagnoses
 from ..protocol import messages as m
 from ..protocol.actions import Action, Diagnosed, Disconnect, Finish, Log, PodGone, Renew, Resign, Send, Store, Wake
-from ..protocol.failure import Failure, name_some
+from ..protocol.failure import Failure
 from ..protocol.roster import Member, Roster
 from ..protocol.wire import Message
 from ..settings.platform import Settings
@@ -23,10 +22,9 @@ from .growth import Growth
 from .record import Code, Handover, Succession
 from .restarts import RestartBudget
 from .round import CurrentRound, RoundState
+from .round_control import RoundControl
 from .term import Term
 
-# How long a killed rank may take to disappear. Freeing a GPU's memory alone can take many seconds.
-KILL_TIMEOUT = 60.0
 _SMALL_JOB = 32
 _LOOK_GAP_PER_POD = 0.0002
 _FIRST_WAITING_NOTICE = 10.0
@@ -75,6 +73,9 @@ class Coordinator:
         self._stored: m.Verdict | None = None
         self._finished = False
         self._actions: list[Action] = []
+        self._control = RoundControl(
+            settings, self.roster, self._leftovers, self._budget, self._total_at, self._actions
+        )
         self._add(now, lead)
         if reason := succession.loss or handover.interruption:
             self._actions.append(Diagnosed(reason))
@@ -189,7 +190,7 @@ class Coordinator:
                 self._actions.append(Disconnect(member.index))
                 self._remove(now, member, f"it has been silent for {format_duration(timeout)}")
         if self._round:
-            self._tick_round(now, self._round)
+            self._control.tick(now, self._round)
         if self._forming and now >= self._next_notice:
             self._actions.append(Log(self._forming.describe(now)))
             self._next_notice = now + min(max(now - self._forming.began, _FIRST_WAITING_NOTICE), _LONGEST_NOTICE_GAP)
@@ -265,37 +266,8 @@ class Coordinator:
             self._asks_for_checkpoints = True
         elif isinstance(message, m.AskedForCheckpoint):
             self._asks_for_checkpoints = True
-        elif isinstance(message, m.Finishing) and member.index in round.stopping:
-            round.stop_deadline = max(round.stop_deadline, now + KILL_TIMEOUT)
-            if round.failure and now >= round.first_failed_at + _FIRST_WAITING_NOTICE and not round.delay_explained:
-                round.delay_explained = True
-                ending = f"Round {round.number} ended with {round.failure.code}: {round.failure.summary}"
-                self._actions.append(Log(f"{ending} The job waits while {member.label} is {message.work}."))
-        if getattr(message, "round", None) != round.number:
-            return
-        round.heard(member.index, message)
-        if (
-            isinstance(message, m.Opened)
-            and member.index == round.rendezvous_host
-            and round.state is RoundState.OPENING
-        ):
-            self._start_ranks(now, round, message.rendezvous)
-        elif isinstance(message, m.RankFinished) and round.hosts(member.index, message.rank):
-            round.finish(message)
-        elif isinstance(message, m.RankReturned) and round.hosts(member.index, message.rank):
-            round.returned.add(message.rank)
-        elif isinstance(message, m.RankAwaits) and round.hosts(member.index, message.rank):
-            round.awaiting[message.rank] = message.what
-        elif isinstance(message, m.FilesCollected) and round.collection:
-            round.collection.collected(member.index, message.step)
-        elif isinstance(message, m.RoundFailed) and round.stop_reason is not m.StopReason.FINISHED:
-            round.fail(message.failure, now)
-        elif isinstance(message, m.Relay):
-            if 0 <= message.position < len(round.assignments):
-                index = list(round.assignments)[message.position]
-                self._actions += [Send(index, message)] if index in self.roster.members else []
-        elif isinstance(message, m.Stopped):
-            round.stopping.discard(member.index)
+        else:
+            self._control.handle(now, round, member, message)
 
     def _on_checkpoint(self, now: float, round: CurrentRound, saved: m.Progressed) -> None:
         was_used = self._budget.used
@@ -308,18 +280,6 @@ class Coordinator:
         if can_stop and (newcomers := self._growth.newcomers(now, round.assignments)):
             round.fail(diagnoses.growing(newcomers), now)
             self._stop_round(now, m.StopReason.PREEMPTED)  # Ranks that save on SIGTERM get their time.
-
-    def _tick_round(self, now: float, round: CurrentRound) -> None:
-        if round.state is RoundState.RUNNING and round.watch and round.failure is None:
-            self._actions += round.watch.tick(now)
-        elif round.state is RoundState.OPENING and now >= round.began + self._settings.timeouts.startup:
-            rendezvous_host = self.roster.members[round.rendezvous_host]
-            round.fail(diagnoses.rendezvous_timeout(rendezvous_host, self._settings.timeouts.startup), now)
-        elif now >= round.stop_deadline:
-            for member in (self.roster.members[index] for index in sorted(round.stopping)):
-                member.unfit = diagnoses.node_lost(member, (), "its ranks outlived SIGKILL, as on a wedged GPU")
-                self._actions.append(Log(member.unfit.summary, warning=True))
-            round.stopping.clear()
 
     def _advance(self, now: float) -> list[Action]:
         if self._term.is_over:
@@ -351,18 +311,8 @@ class Coordinator:
         return False
 
     def _advance_round(self, now: float, round: CurrentRound) -> None:
-        if round.state is not RoundState.STOPPING:
-            if round.may_convert or len(round.returned) < round.world_size or self._leftovers_allow(is_final=False):
-                self._actions += round.advance_outputs(now)
-            if round.succeeded and self._leftovers_allow(is_final=True):
-                self._conclude(now, None, round.outputs)
-            elif round.watch and round.watch.failure:
-                round.fail_by_hang(round.watch.failure, now)
-            elif round.failure is None and (objection := self._leftovers.objection(now)):
-                round.fail(objection, now)
-            self._actions += round.advance_hearing(now)
-            if round.cause_is_known(now, self._settings.timeouts.shutdown):
-                self._stop_round(now, m.StopReason.FAILED)
+        if round.state is not RoundState.STOPPING and self._control.advance(now, round):
+            self._conclude(now, None, round.outputs)
         if round.state is not RoundState.STOPPING or round.stopping:
             return
         self._round = None
@@ -395,23 +345,21 @@ class Coordinator:
 
     def _advance_leaving(self, now: float) -> None:
         """The lead has had SIGTERM."""
-        failure = self._interruption = (self._round and self._round.diagnosis()) or self._interruption
-        assert failure is not None
-        if not self._term.has_a_successor:
-            self._conclude(now, failure)  # At once: the ranks may use up the pod's grace period.
-        elif final := self._budget.refusal(failure):
+        assert self._interruption is not None
+        round = self._round
+        cause = round.diagnosis() if round else None
+        if round and cause and (final := self._budget.refusal(cause, round.watch.collectives if round.watch else 0)):
             self._conclude(now, final)
-        elif now >= self._term.hand_over_at(ranks_are_gone=self._round is None):
+        elif not self._term.has_a_successor:
+            self._conclude(now, self._interruption)  # At once: the ranks may use up the pod's grace period.
+        elif final := self._budget.refusal(self._interruption):
+            self._conclude(now, final)
+        elif now >= self._term.hand_over_at(ranks_are_gone=round is None):
             self._resign("it got SIGTERM")
 
     def _resign(self, reason: str) -> None:
         self._term.is_over, self._forming = True, None
         self._actions += [Log(f"Leaving the lead to another pod: {reason}.", warning=True), Resign()]
-
-    def _leftovers_allow(self, *, is_final: bool) -> bool:
-        cleared, requests = self._leftovers.clear(self.roster.members, is_final=is_final)
-        self._actions += requests
-        return cleared
 
     def _advance_forming(self, now: float, forming: Forming) -> None:
         chosen = forming.choose(now)
@@ -430,7 +378,10 @@ class Coordinator:
             if now - self._blocked_since >= OUTAGE_TIMEOUT:
                 self._conclude(now, diagnoses.store_outage(OUTAGE_TIMEOUT))
         elif self._charge_interruption(now):
-            self._open_round(now, chosen)
+            self._forming, self._blocked_since, self._asks_for_checkpoints = None, math.inf, False
+            self._budget.round_opened()
+            self._round = self._control.open(now, self._term.open_round(), chosen)
+            self._actions.append(Renew())
 
     def _charge_interruption(self, now: float) -> bool:
         """False if the last lead's is more than the budget allows."""
@@ -443,60 +394,9 @@ class Coordinator:
         self._interruption = None
         return True
 
-    def _open_round(self, now: float, chosen: list[Member]) -> None:
-        assignments = self.roster.assignments(chosen)
-        # horovodrun runs on the lead; torch expects its store beside rank 0.
-        rendezvous_host = self.roster.lead if self._settings.job.launcher == "horovod" else chosen[0]
-        self._forming, self._blocked_since, self._asks_for_checkpoints = None, math.inf, False
-        self._round = round = CurrentRound(
-            self._term.open_round(),
-            {assignment.index: assignment for assignment in assignments},
-            rendezvous_host.index,
-            now,
-        )
-        self._budget.round_opened()
-        self._actions.append(Renew())
-        self._actions += [Log(text, warning=True) for text in diagnoses.version_warnings(chosen)]
-        pods = name_some(assignment.name for assignment in assignments)
-        self._actions.append(Log(f"Round {round.number}: starting a world of {round.world_size} on {pods}"))
-        self._actions.append(
-            Send(
-                rendezvous_host.index,
-                m.Open(round.number, self.roster.address_of(rendezvous_host, chosen), assignments),
-            )
-        )
-
-    def _start_ranks(self, now: float, round: CurrentRound, rendezvous: m.Rendezvous) -> None:
-        assignments = tuple(round.assignments.values())
-        self._leftovers.round_started(now, round.number)
-        round.watch = HangWatch(self._settings, round.number, assignments, now, self._total_at)
-        for position, assignment in enumerate(assignments):
-            own = m.Rendezvous(
-                rendezvous.shared, {str(r): rendezvous.by_rank.get(str(r), {}) for r in assignment.ranks}
-            )
-            start = m.Start(
-                round.number,
-                assignment,
-                position,
-                len(assignments),
-                round.world_size,
-                own,
-                self._budget.account.total,
-                self._budget.left,
-            )
-            self._actions.append(Send(assignment.index, start))
-
     def _stop_round(self, now: float, stop_reason: m.StopReason) -> None:
-        round = self._round
-        if round is None or round.state is RoundState.STOPPING:
-            return
-        round.stop_reason = stop_reason
-        round.stopping = {*round.assignments, round.rendezvous_host} & self.roster.members.keys()
-        round.stop_deadline = now + self._settings.timeouts.shutdown + KILL_TIMEOUT
-        if failure := round.diagnosis():
-            self._actions.append(Diagnosed(failure))
-        stop = m.Stop(round.number, stop_reason, failure.rank if failure else None)
-        self._actions += [Send(index, stop) for index in sorted(round.stopping)]
+        if self._round and self._round.state is not RoundState.STOPPING:
+            self._control.stop(now, self._round, stop_reason)
 
     def _dismiss_leavers(self, now: float) -> None:
         """A leaving pod stays until the round's fate is known: if that is a verdict, it may exit cleanly."""
@@ -520,5 +420,6 @@ class Coordinator:
         self._stop_round(now, m.StopReason.FAILED if failure else m.StopReason.FINISHED)
 
     def _drain(self) -> list[Action]:
-        actions, self._actions = self._actions, []
+        actions = self._actions.copy()
+        self._actions.clear()
         return actions

@@ -72,7 +72,10 @@ class Forming:
             return unfit[0]
         in_sight = sum(not member.unfit and not member.leaving for member in hosts)
         if self.after and in_sight < job.min_pods and now >= self._counted_from + timeouts.node_lost:
-            return (unfit[0] if unfit else self.after).noting(
+            # A round that was stopped at no charge met no fault, so the cause is in what happened since.
+            is_cause = self.after.charged or self.after.code == "NodeLost"
+            cause = self.after if is_cause else diagnoses.pods_gone(self._roster, self.missing())
+            return (unfit[0] if unfit else cause).noting(
                 f"The job needs {job.min_pods} pods and has {in_sight}. "
                 f"No replacement came within {format_duration(timeouts.node_lost)}."
             )

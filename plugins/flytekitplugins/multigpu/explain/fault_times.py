@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..coordinator.coordinator import KILL_TIMEOUT
+from ..coordinator.round_control import KILL_TIMEOUT
 from ..hangs.core.wording import longest_stall
 from ..settings.job import VERDICT_TIME
 from ..settings.platform import Settings

@@ -46,6 +46,11 @@ def container_restarted(member: Member) -> str:
     )
 
 
+def pods_gone(roster: Roster, indexes: list[int]) -> Failure:
+    pods = name_some(f"pod {roster.name_of(index)} ({roster.step_of(index)})" for index in indexes)
+    return Failure("NodeLost", f"The job lost pods between two rounds: {pods}.", NODE_LOST_REMEDY, origin="system")
+
+
 def lead_lost(name: str, how: str) -> Failure:
     summary = f"pod {name}, the job's lead, was lost: {how}."
     remedy = f"if `kubectl describe pod` says OOMKilled, raise its memory. {NODE_LOST_REMEDY}"
