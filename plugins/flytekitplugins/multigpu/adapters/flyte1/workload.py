@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import shutil
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Sequence
@@ -82,11 +83,15 @@ class Flyte1(Workload):
         from flytekit.bin import entrypoint
         from flytekit.tools.module_loader import load_object_from_module
 
+        from . import folders
+
         parser = entrypoint.map_execute_task_cmd if is_mapped(command) else entrypoint.execute_task_cmd
         options = parser.make_context(command[0], list(command[1:])).params
         raw_prefix = options["raw_output_data_prefix"]
         raw_prefix = None if raw_prefix == "{{.rawOutputDataPrefix}}" else raw_prefix
-        stack.enter_context(entrypoint.setup_execution(raw_prefix, options["output_prefix"]))
+        context = stack.enter_context(entrypoint.setup_execution(raw_prefix, options["output_prefix"]))
+        for folder in folders.of_execution(context):  # The checks run again after each crash.
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
         sys.path.append(os.getcwd())
         resolver = load_object_from_module(options["resolver"])
         task = (resolver() if is_mapped(command) else resolver).load_task(loader_args=list(options["resolver_args"]))
