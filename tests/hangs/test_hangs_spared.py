@@ -15,6 +15,7 @@ import pytest
 from flytekit.types.file import FlyteFile
 
 from flytekitplugins.multigpu import ElasticTorch, Timeouts, slow_section
+from flytekitplugins.multigpu.hangs.rank import collectives
 from toolkit import Gang, own_rank, shared, wait_for
 
 HANG = 2
@@ -215,8 +216,14 @@ def test_the_limits_that_training_libraries_pass_unasked_count_as_unset(jobs):
         for given in ({"backend": "gloo"}, {"timeout": timedelta(seconds=600)}, {"timeout": timedelta(seconds=1800)}):
             accelerate.PartialState(**accelerate.InitProcessGroupKwargs(**given).to_kwargs())
             found.append(in_force())
+        # On CPUs it passes nothing, and torch's limit stays lifted. The author's value still counts for the watch.
+        transformers.TrainingArguments(str(shared("out")), use_cpu=True, ddp_timeout=7200)
+        (watching,) = (counter.__self__ for counter in collectives.counters)
+        (world,) = watching.groups.current()
+        found += [world.allowance(world.collectives), in_force()]
         return json.dumps(found)
 
     job = jobs.start(limits, ElasticTorch())
     away = timedelta(days=20).total_seconds()
-    assert json.loads(job.result()) == [away, 1800, away, 600, 1800, away, 600, 1800]
+    on_cpus = [{"allowance": 7200, "is_authors": True}, away]
+    assert json.loads(job.result()) == [away, 1800, away, 600, 1800, away, 600, 1800, *on_cpus]

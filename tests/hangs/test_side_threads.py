@@ -9,6 +9,7 @@ import pytest
 
 from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch, Timeouts, slow_section
+from flytekitplugins.multigpu.hangs.rank import collectives
 from flytekitplugins.multigpu.hangs.rank.progress import _sockets
 from flytekitplugins.multigpu.hangs.rank.traffic import Traffic
 from harness import needs_root
@@ -81,7 +82,7 @@ def test_a_broadcast_over_a_slow_link_is_no_hang_and_a_heartbeats_bytes_hide_non
         broadcast = gang.library.broadcast_ if gang.on_horovod else gang.library.broadcast
         broadcast(gang.torch.ones(int(250_000 * seconds)), 0)
         gang.sum()
-        print("survived", time.monotonic() - began > 0.9 * seconds)
+        print("survived", time.monotonic() - began > 0.9 * seconds, list(collectives.begun().values()))
         time.sleep(1000 * gang.rank)
         gang.sum()
 
@@ -91,7 +92,7 @@ def test_a_broadcast_over_a_slow_link_is_no_hang_and_a_heartbeats_bytes_hide_non
     job.pods()[0].throttle(1_000_000)
     (jobs.shared / "throttled").touch()
     assert re.match(r"rank 1 on pod \S+ (never arrived at|is holding up) all_?reduce", job.error().message)
-    assert job.logs().count("] survived True") == 2
+    assert job.logs().count("] survived True [2]") == 2  # A save goes by these counts, so beats must not be in them.
 
 
 def test_only_full_segments_count_and_only_while_no_other_thread_uses_the_group():

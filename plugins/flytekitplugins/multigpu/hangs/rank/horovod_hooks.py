@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import re
 import sys
 import threading
@@ -17,13 +16,12 @@ from typing import Any
 from ..core.reports import WORLD, Wait, pack_ranks
 from . import collectives, pace
 from .progress import Progress, ThreadWait
-from .task_threads import TaskThreads
+from .task_threads import TaskThreads, is_main_or_native
 from .traffic import Traffic
 
 MOST_FRUITLESS_RESETS = 3
 MOST_RESETS = 100
 _SUBMISSION = re.compile(r"horovod_torch_(?:(\w+?)_async\w*|(barrier|join))")
-_UNWATCHED_FRAMEWORKS = ("horovod.tensorflow", "horovod.mxnet")
 
 
 def hooks(progress: Progress) -> dict[str, Callable[[ModuleType], None]]:
@@ -42,6 +40,8 @@ class HorovodHooks:
         self._progress = progress
         self._process_sets: dict[int, str] = {}
         self._submitted: dict[int, int] = {}
+        self._begun: dict[str, int] = {}
+        """The same without side threads' operations, whose pace says nothing of where the program is."""
         self._pending: dict[int, tuple[str, tuple[Any, ...], int, int]] = {}
         self._awaited: dict[threading.Thread, int] = {}
         self._submissions: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
@@ -54,8 +54,6 @@ class HorovodHooks:
 
         @functools.wraps(initialise)
         def init(horovod: Any, *args: Any, **kwargs: Any) -> Any:
-            if self not in progress.sources or any(name in sys.modules for name in _UNWATCHED_FRAMEWORKS):
-                self._leave_stalls_to_horovod()
             # Its rendezvous polls over HTTP. A later call follows a reset, or is a repeat that returns at once.
             with progress.forming(Wait("call" if progress.joined else "join", "hvd.init", spins="cpu")) as made:
                 result = initialise(horovod, *args, **kwargs)
@@ -75,12 +73,6 @@ class HorovodHooks:
             return identifier
 
         basics.HorovodBasics._add_process_set_impl = add_process_set
-
-    def _leave_stalls_to_horovod(self) -> None:
-        # A shutdown time below the warning time would switch the shutdown off.
-        timeout = math.ceil(self._progress.unwatched_timeout)
-        os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(min(60, timeout)))
-        os.environ.setdefault("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", str(timeout))
 
     def _learn_process_sets(self, horovod: Any) -> None:
         known = horovod._get_process_set_ids_and_ranks()
@@ -107,6 +99,7 @@ class HorovodHooks:
         def watched_reset() -> None:
             self._pending.clear()
             self._submitted.clear()
+            self._begun.clear()
             reset()
 
         for name, function in list(vars(library).items()):
@@ -123,12 +116,14 @@ class HorovodHooks:
             handle = submit(*args)
             process_set = args[place] if operation != "join" and type(args[place]) is int else 0
             number = self._submitted[process_set] = self._submitted.get(process_set, 0) + 1
+            if is_main_or_native(thread := threading.current_thread()):
+                self._begun[_label(process_set)] = self._begun.get(_label(process_set), 0) + 1
             if operation == "join":  # Ranks with more data have submitted more by then.
-                for label, count in self._counts().items():
+                for label, count in self._begun.copy().items():
                     self._meetings.enter(label)
                     self._meetings.leave(label, count)
             self._pending[handle] = (operation, args, process_set, number)
-            self._progress.moved.add(thread := threading.current_thread())
+            self._progress.moved.add(thread)
             self._submissions[thread] = self._submissions.get(thread, 0) + 1
             self._traffic.operations += 1
             return handle
@@ -139,7 +134,7 @@ class HorovodHooks:
         return {_label(process_set): count for process_set, count in self._submitted.copy().items()}
 
     def _begun_by_set(self) -> dict[str, int]:
-        return self._meetings.corrected(self._counts())
+        return self._meetings.corrected(self._begun.copy())
 
     def count(self, task: TaskThreads) -> None:
         """Any thread may use the global process set, so the one that has used it most is taken to train."""

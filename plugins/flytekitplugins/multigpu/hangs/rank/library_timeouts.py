@@ -48,12 +48,24 @@ def is_unasked(timeout: object) -> bool:
         return True
     if timeout is _constant("deepspeed.constants"):
         return "DEEPSPEED_TIMEOUT" not in os.environ
-    callers = _callers()
-    for frame in callers:
+    if _trainers_timeout() == (timeout.total_seconds(), False):
+        return True
+    return any(_BY_VALUE.get(_package(frame)) == timeout.total_seconds() for frame in _callers()[:1])
+
+
+def withheld() -> float:
+    """The author's `ddp_timeout` while Transformers makes a group. On CPUs it does not pass that on."""
+    seconds, is_authors = _trainers_timeout()
+    return seconds if is_authors else 0.0
+
+
+def _trainers_timeout() -> tuple[float, bool]:
+    for frame in _callers():
         if _module(frame) == "transformers.training_args" and hasattr(frame.f_locals.get("self"), "ddp_timeout"):
             # The default is one object, so an equal number that the author wrote is told from it.
-            return frame.f_locals["self"].ddp_timeout is frame.f_globals["TrainingArguments"].ddp_timeout
-    return any(_BY_VALUE.get(_package(frame)) == timeout.total_seconds() for frame in callers[:1])
+            seconds = frame.f_locals["self"].ddp_timeout
+            return float(seconds), seconds is not frame.f_globals["TrainingArguments"].ddp_timeout
+    return 0.0, False
 
 
 def is_lightnings_endless_barrier(timeout: object) -> bool:

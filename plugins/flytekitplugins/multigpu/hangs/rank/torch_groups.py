@@ -63,6 +63,8 @@ class Group:
         """Whether its progress can be read. None until that has been tried."""
         self.made_with = 0.0
         """Its timeout then."""
+        self.asked_for = 0.0
+        """A timeout that the author gave to a library, whether or not that has passed it on."""
         self.not_the_authors = {0.0, float(OUT_OF_THE_WAY)}
         """Timeouts that this package or a library chose."""
         self.first_gloo_id = 0
@@ -124,7 +126,7 @@ class Group:
     def allowance(self, use: Use) -> dict[str, Any]:
         """As fields of a Wait."""
         timeouts = {self.timeout(), use.timeout}
-        if authors := timeouts - self.not_the_authors:
+        if authors := (timeouts - self.not_the_authors) | ({self.asked_for} - {0.0}):
             return {"allowance": max(authors), "is_authors": True}
         return {"allowance": max(timeouts)} if max(timeouts) > OUT_OF_THE_WAY else {}
 

@@ -78,6 +78,7 @@ class TorchTimeouts:
             group.made_with = timeout.total_seconds()
             if not is_authors(timeout):
                 group.not_the_authors.add(group.made_with)
+        group.asked_for = library_timeouts.withheld()
         self.check(group)
 
     def check(self, group: Group) -> None:
@@ -134,7 +135,8 @@ class TorchTimeouts:
 
 
 def is_authors(timeout: object) -> bool:
-    return not isinstance(timeout, _Unset) and not library_timeouts.is_lightnings_endless_barrier(timeout)
+    is_ours = isinstance(timeout, _Unset) or timeout == timedelta(seconds=OUT_OF_THE_WAY)  # As a mesh passes it on.
+    return not is_ours and not library_timeouts.is_lightnings_endless_barrier(timeout)
 
 
 def given_seconds(timeout: object) -> float:
