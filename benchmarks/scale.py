@@ -3,6 +3,7 @@
 python benchmarks/scale.py [--json FILE] [16 64 128]
 """
 
+import contextlib
 import json
 import re
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import click
 import kit  # noqa: F401
+import psutil
 from flyteidl.core.tasks_pb2 import TaskTemplate
 
 from devcluster import Cluster, PodPlan
@@ -21,7 +23,10 @@ from flytekitplugins.multigpu.settings.job import JobRequest
 from flytekitplugins.multigpu.tasks.kubeflow import pytorch_job
 
 HERE = Path(__file__).parent.resolve()
-HANG = 8
+# Under a much shorter limit, agents take a rank for resting between two of its reports, and measure it each second.
+HANG = 24
+# Of the CPU time for each pod, from the smallest job to the largest. Caches hold less of a larger one.
+ALLOWED_GROWTH = 1.5
 
 
 def start(cluster, shared, pods, startup, plans=None):
@@ -31,6 +36,15 @@ def start(cluster, shared, pods, startup, plans=None):
     template = TaskTemplate(id={"name": "light"}, type="pytorch", task_type_version=1, container={"args": arguments})
     template.custom.update(pytorch_job(job, None))
     return cluster.start(template, env={"BENCH_DIRECTORY": str(shared), "PYTHONPATH": str(HERE)}, plans=plans)
+
+
+def cpu_seconds():
+    """Of all pods, with their processes that have ended. Unlike the wall clock, it leaves out the machine's other work."""
+    total = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def timings(cluster, shared, pods):
@@ -47,12 +61,15 @@ def timings(cluster, shared, pods):
 
     def order(round, text):
         time.sleep(2)
+        spent = cpu_seconds()
         (shared / "order").write_text(text)
         (shared / "order").rename(shared / f"order-{round}")
+        return spent
 
     forming = all_running(0) - began
-    order(0, "crash")
+    spent = order(0, "crash")
     reforming = all_running(1) - float((shared / "fault-0").read_text())
+    spent = cpu_seconds() - spent
     order(1, "hang")
     verdict = lead.wait_for_log(r"Restarting \(2 of 2\) after (.*)", 300)[1]
     diagnosing = time.monotonic() - float((shared / "fault-1").read_text()) - HANG
@@ -60,7 +77,7 @@ def timings(cluster, shared, pods):
     order(2, "finish")
     if not (run.wait(300).succeeded and re.match(rf"RankHung: rank {pods - 2} on pod \S+-{pods - 2} ", verdict)):
         raise click.ClickException(lead.log())
-    return {"forming": forming, "re-forming": reforming, "diagnosing": diagnosing}
+    return {"forming": forming, "re-forming": reforming, "diagnosing": diagnosing}, spent
 
 
 def names_the_unreachable_pod(cluster, shared, pods, startup):
@@ -78,21 +95,23 @@ def names_the_unreachable_pod(cluster, shared, pods, startup):
 @click.argument("sizes", nargs=-1, type=click.IntRange(min=8))
 def main(json_file, sizes):
     click.echo(
-        "| Pods | Forming | Re-forming | Hang verdict, past the limit | Unreachable pod |\n|---|---|---|---|---|"
+        "| Pods | Forming | Re-forming | Hang verdict, past the limit | CPU time of re-forming | Unreachable pod |\n"
+        "|---|---|---|---|---|---|"
     )
-    all_named = True
+    all_named, costs = True, {}
     for pods in sizes or (16, 64, 128):
         with tempfile.TemporaryDirectory() as name, Cluster(Path(name), isolate=True, system_retries=0) as cluster:
-            taken = timings(cluster, Path(name), pods)
+            taken, spent = timings(cluster, Path(name), pods)
             named = names_the_unreachable_pod(cluster, Path(name), pods, startup=taken["forming"] + 12)
         all_named &= named
-        cells = [f"{seconds:.2f} s ({1000 * seconds / pods:.0f} ms a pod)" for seconds in taken.values()]
+        costs[pods] = spent / pods
+        cells = [f"{seconds:.2f} s ({1000 * seconds / pods:.0f} ms a pod)" for seconds in (*taken.values(), spent)]
         click.echo(f"| {pods} | {' | '.join(cells)} | {'named' if named else 'NOT NAMED'} |")
         if json_file:
             figures = json.loads(json_file.read_text()) if json_file.exists() else {}
             figures.setdefault("Scale", {})[str(pods)] = taken
             json_file.write_text(json.dumps(figures))
-    sys.exit(not all_named)
+    sys.exit(not all_named or costs[max(costs)] > ALLOWED_GROWTH * costs[min(costs)])
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ class Clearing:
         self._sightings: Sightings | None = None
         self._watching: asyncio.Task[None] | None = None
         self._next_tidying = 0.0
+        self._gone: set[Made] = set()
 
     def round_started(self, ranks: list[Rank]) -> None:
         def processes() -> set[int]:
@@ -102,10 +103,12 @@ class Clearing:
         return self._creation.expect()
 
     def _forget_what_is_gone(self) -> None:
+        """Only what was gone the last time too: a name that is in use may be taken again at any moment."""
         with contextlib.suppress(OSError):
-            for made in self.ledger.entries():
-                if made.kind != "lock" and not made.exists():  # A lock may be taken again at any moment.
-                    self.ledger.drop(made.name)
+            gone = {made for made in self.ledger.entries() if not made.exists()}
+            for made in gone & self._gone:
+                self.ledger.drop(made.name)
+            self._gone = gone
 
 
 def clear(ledger: Ledger, plain_files: Container[str] = (), *, locks: bool = True) -> list[str]:

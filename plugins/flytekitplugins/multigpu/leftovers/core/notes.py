@@ -60,9 +60,9 @@ def write_index(directory: Path, index: Index) -> None:
 
 def await_index(directory: str) -> Index:
     """It appears once the files are as the round may see them."""
-    path = Path(directory, _INDEX)
+    path, began = Path(directory, _INDEX), time.monotonic()
     while not path.exists():
-        time.sleep(0.002)
+        time.sleep(max(0.002, min(0.25, (time.monotonic() - began) / 2)))  # Polling slows a machine that is slow.
     leftovers, kinds = json.loads(path.read_text())
     return Index(leftovers, {folder: Kind(kind) for folder, kind in kinds.items()})
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 Table = Literal["shm", "sem"]
@@ -25,7 +24,8 @@ class Entry(NamedTuple):
 def read(table: Table) -> dict[int, Entry]:
     """By id. The kernel gives an id out again only after tens of thousands of others."""
     try:
-        heading, *rows = map(str.split, Path("/proc/sysvipc", table).read_text().splitlines())
+        with open(f"/proc/sysvipc/{table}", "rb", buffering=0) as file:
+            heading, *rows = map(str.split, file.read().decode().splitlines())
     except (OSError, ValueError):
         return {}
     named = (dict(zip(heading, row, strict=False)) for row in rows)

@@ -32,7 +32,11 @@ def install(ledger: Ledger) -> None:
 
     def bind_and_note(self: socket.socket, address: Any, /) -> None:
         bind(self, address)
-        if self.family == socket.AF_UNIX and isinstance(address, str | bytes) and address[:1] not in ("\0", b"\0"):
+        is_file = (
+            self.family == socket.AF_UNIX and isinstance(address, str | bytes) and address[:1] not in ("\0", b"\0")
+        )
+        # Each DataLoader worker has one of multiprocessing's, under a name that never comes again.
+        if is_file and libraries.caller().f_globals.get("__package__") != "multiprocessing":
             locks.hold(address)
 
     socket.socket.bind = bind_and_note  # type: ignore[method-assign, assignment]
