@@ -39,7 +39,7 @@ def start(cluster, shared, pods, startup, plans=None):
 
 
 def cpu_seconds():
-    """Of all pods, with their processes that have ended. Unlike the wall clock, it leaves out the machine's other work."""
+    """Of all pods, ended processes included. Unlike the wall clock, it leaves out the machine's other work."""
     total = 0.0
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -25,7 +25,8 @@ class Lead:
     def __init__(self, started, term=0):
         self.started = started
         blank = model.Report(1, "0", "train", "run", started, 0.0, "running", term=term)
-        self.observer = Observer(blank, lambda event: None)
+        self.streamed = []
+        self.observer = Observer(blank, self.streamed.append)
 
     def succeeds(self, at, reason, last_contact=None):
         self.observer.took_over(at - self.started, "pod-1", last_contact and last_contact - self.started)
@@ -81,6 +82,7 @@ def test_a_survivor_continues_the_report_and_closes_the_open_round(is_read_late)
     assert report.rank_seconds == model.Usage(useful=2 * (90 + 40), lost=2 * 60, held=120 + 2 * 200)
     kinds = [event.kind for event in report.events if event.kind not in ("pod_joined", "pod_ready")]
     assert kinds == ["checkpoint_saved", "pod_lost", "fault", "lead_changed", "checkpoint_resumed", "verdict"]
+    assert [event.code for event in lead.streamed if event.kind in ("fault", "checkpoint_saved")] == ["NodeLost"]
     jsonschema.validate(json.loads(model.dump(report)), schema())
 
 

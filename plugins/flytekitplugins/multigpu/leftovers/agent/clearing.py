@@ -31,7 +31,9 @@ class Clearing:
 
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
-        owner = hashlib.sha256(os.fsencode(f"{pod.invocation.output_prefix} {pod.identity.index}")).hexdigest()
+        # The items of a map task may share an output prefix, and on one machine also /dev/shm.
+        names = pod.invocation.output_prefix, pod.invocation.checkpoints, pod.identity.name, pod.identity.index
+        owner = hashlib.sha256(ascii(names).encode()).hexdigest()
         parent = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else str(pod.directory)
         self.ledger = Ledger(os.path.join(parent, f".flyte-multigpu-made-{owner[:16]}"))
         self._creation = kernel.NextCreation(SHARED_MEMORY)

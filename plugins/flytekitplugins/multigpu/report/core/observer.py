@@ -30,6 +30,7 @@ class Observer:
         self._offset = 0.0
         self._takeover = succession.Takeover(0.0)
         self._roster = roster
+        self._on_event = on_event
         self._event_log = EventLog(on_event)
         self._pods: list[PodRun] = []
         self._positions: dict[int, int] = {}
@@ -57,6 +58,10 @@ class Observer:
         whole = succession.joined(earlier, own, self._takeover)
         self._event_log.restore(whole.events, whole.events_dropped)
         self._keep(whole)
+        told = set(map(id, (*earlier.events, *own.events)))
+        for event in whole.events:
+            if id(event) not in told:  # What became of the last lead and its round.
+                self._on_event(event)
         if self._round:
             self._round.shift(self._offset)
 
