@@ -77,7 +77,7 @@ test-horovod-nccl: $(GPU_ENV)/bin/python
 # About two hours, half an hour of it watching an agent. scale.py and soak.py need root.
 FIGURES := build/figures.json
 BENCHMARKS = "peers.py --json $(FIGURES)" "peers.py --store s3 start restart" fast_execute.py checkpoints.py transfers.py \
-	coordinator.py bundle_race.py checks.py "hangs.py jobs" "hangs.py guard" drills.py \
+	coordinator.py restarts.py bundle_race.py checks.py "hangs.py jobs" "hangs.py guard" drills.py \
 	$(if $(filter 0,$(shell id -u)),"scale.py --json $(FIGURES)" soak.py) "plot.py $(FIGURES) build/performance.png"
 bench: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pip install --quiet matplotlib

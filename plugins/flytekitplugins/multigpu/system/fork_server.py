@@ -137,6 +137,7 @@ def _preload(modules: tuple[str, ...]) -> Preloaded:
         # The process that really needs the module will meet the same error, and report it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    workload()  # Every fork needs it, and would import it anew.
     gc.freeze()  # Or each fork's collector would write to, and so copy, every shared page.
     gc.enable()
     unsafe = ""
@@ -183,11 +184,11 @@ def _become(fork: Fork, fds: list[int], server_channel: child.Channel, agent: in
     for target, fd in zip((1, 2, channel_fd, 0), fds, strict=False):
         os.dup2(fd, target)
         os.close(fd)
-    deadline = time.monotonic() + 10
+    began = time.monotonic()
     while os.getppid() != agent:  # A death signal set now would fire when the process in between exits.
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > 10:
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.001)
+        time.sleep(max(0.001, min(0.1, waited / 2)))  # Polling slows a machine that is slow.
     _apply(fork.environment)
     return channel_fd
 

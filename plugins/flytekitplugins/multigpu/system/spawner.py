@@ -32,9 +32,9 @@ class ChildProcess:
 
     async def output_tail(self, timeout: float = 1.0) -> str:
         """Waits a moment for output that is still in the pipe."""
-        deadline = time.monotonic() + timeout
-        while not self.output.drained and time.monotonic() < deadline:
-            await asyncio.sleep(0.002)
+        began = time.monotonic()
+        while not self.output.drained and (waited := time.monotonic() - began) < timeout:
+            await asyncio.sleep(max(0.002, min(0.05, waited / 2)))
         return self.output.tail()
 
 
