@@ -9,12 +9,15 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from flyteidl.core.errors_pb2 import ErrorDocument
 from flytekit.configuration import Config
 from flytekit.remote import FlyteRemote
 
+from checkpoint_kit import World, contents, whole
 from devcluster.server.serve import flyte_config, serve
 from flytekitplugins.multigpu import Guarded, checkpoints
+from flytekitplugins.multigpu.cli import main
 from harness import needs_root
 
 NAME = "FLYTE_MULTIGPU_RESUME_FROM"
@@ -41,34 +44,34 @@ def flow() -> tuple[str, str]:
 """
 
 
+def run(program, *words, cwd):
+    command, env = [Path(sys.executable).with_name(program), *words], {**os.environ, "VIRTUAL_ENV": sys.prefix}
+    subprocess.run(command, cwd=cwd, env=env, check=True, timeout=200)
+
+
 @needs_root
 @pytest.mark.slow
-def test_a_workflow_goes_on_and_the_commands_find_it_by_name(jobs, tmp_path):
-    jobs.cluster_options["storage"] = "s3"
+def test_a_workflow_goes_on_and_the_commands_find_it_by_name(jobs, tmp_path, monkeypatch):
     config, project = tmp_path / "config.yaml", tmp_path / "project"
     project.mkdir()
-
-    def run(program, *words, status=0):
-        command = [Path(sys.executable).with_name(program), *words]
-        env = {**os.environ, "VIRTUAL_ENV": sys.prefix}
-        done = subprocess.run(command, cwd=project, env=env, capture_output=True, text=True, timeout=200)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done.stderr if status else done.stdout
+    monkeypatch.setenv("FLYTECTL_CONFIG", str(config))
 
     def execute(name, *options, **code):
         (project / "flows.py").write_text(FLOWS.format(**code))
-        run("pyflyte", "--config", config, "run", "--remote", "--name", name, *options, "flows.py", "flow")
+        run("pyflyte", "run", "--remote", "--name", name, *options, "flows.py", "flow", cwd=project)
         return remote.wait(remote.fetch_execution(name=name), timeout=200, poll_interval=1, sync_nodes=False)
 
     def tool(*words, status=0):
-        return run("flyte-multigpu", *words, "--config", config, status=status)
+        result = CliRunner().invoke(main, words, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
 
     with serve(jobs.cluster) as endpoint:
         config.write_text(flyte_config(jobs.cluster, endpoint))
         remote = FlyteRemote(Config.auto(str(config)), "flytesnacks", "development")
         error = execute("broken", start="began", size="nnodes=2").closure.error.message
         line = error.splitlines()[-1]
-        assert "ZeroDivisionError" in error.splitlines()[0] and line.startswith(f"{NAME}=s3://")
+        assert "ZeroDivisionError" in error.splitlines()[0] and line.startswith(f"{NAME}=/")
         folder = line.partition("=")[2]
         stored = jobs.cluster.list(folder)
 
@@ -83,12 +86,24 @@ def test_a_workflow_goes_on_and_the_commands_find_it_by_name(jobs, tmp_path):
             ("flows.train", n) for n in ("n0", "n1")
         ]
         assert [(row["step"], row["ranks"], row["address"]) for row in second["checkpoints"]] == [(9000, 2, folder)]
-        tool("checkpoints", "fetch", "broken", "copy", "--node", "n1")
+        tool("checkpoints", "fetch", "broken", str(project / "copy"), "--node", "n1")
         assert (project / "copy" / "state").read_text() == "second"
         page = "http://127.0.0.1:1/console/projects/flytesnacks/domains/development/executions/broken?duration=all"
         assert "ZeroDivisionError" in tool("report", page, "--node", "n1")
         assert "Choose one with --node: n0, n1" in tool("report", "broken", status=1)
         assert "no execution of that name in flytesnacks/development" in tool("report", "absent", status=1)
+
+
+def test_fetch_reads_a_bucket_with_the_settings_of_the_config_file(jobs, tmp_path):
+    jobs.cluster_options["storage"] = "s3"
+    world, bucket = World(tmp_path / "world"), jobs.cluster.store.base
+    world.save(world.pods(), 1)
+    for file in filter(Path.is_file, (world.directory / "raw-0").rglob("*")):
+        jobs.cluster.write(f"{bucket}/{file.relative_to(world.directory)}", file.read_bytes())
+    (tmp_path / "config.yaml").write_text(flyte_config(jobs.cluster, "127.0.0.1:1"))
+    address = f"{bucket}/raw-0/_flytecheckpoints-multigpu-v1"
+    run("flyte-multigpu", "checkpoints", "fetch", address, "copy", "--config", "config.yaml", cwd=tmp_path)
+    assert contents(tmp_path / "copy") == whole(1)
 
 
 def test_a_save_on_sigterm_is_in_the_error_and_a_wrong_address_starts_no_rank(jobs):
