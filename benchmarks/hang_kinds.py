@@ -133,6 +133,8 @@ def with_a_heartbeat(kind: str, special: int, step: int, seconds: float, port: i
 
     gang, is_over = Gang(), threading.Event()
     group = None if gang.on_horovod else gang.library.new_group()
+    if gang.on_horovod:  # With two threads, operations without a name would not pair up.
+        gang.sum = lambda: gang.library.allreduce(gang.torch.ones(1), name="step")
 
     def beat():
         votes = 0

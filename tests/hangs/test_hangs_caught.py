@@ -162,8 +162,12 @@ def test_horovods_mismatch_and_its_endless_reset_loop(jobs):
     def troubles():
         gang = Gang()
         hvd = gang.library
-        if count_run() == 0:
+        if (turn := count_run()) == 0:
             hvd.allreduce(gang.torch.ones(1), name=f"loss-{gang.rank}")
+        if turn == 1:  # An operation without a name is named after its handle.
+            names = [None, "other"] if gang.rank else ["other", None]
+            handles = {name: hvd.allreduce_async(gang.torch.ones(1), name=name) for name in names}
+            hvd.synchronize(handles["other"]), hvd.synchronize(handles[None])
 
         @hvd.elastic.run
         def train(state):
@@ -171,11 +175,12 @@ def test_horovods_mismatch_and_its_endless_reset_loop(jobs):
 
         train(hvd.elastic.TorchState(epoch=0))
 
-    job = jobs.start(troubles, SafeHorovod(nproc_per_node=2, timeouts=Timeouts(hang=HANG)))
+    job = jobs.start(troubles, SafeHorovod(nproc_per_node=2, max_restarts=3, timeouts=Timeouts(hang=HANG)))
     summary, location = job.error().message.splitlines()[:2]
     assert "raised HorovodInternalError: Mismatched ALLREDUCE tensor shapes" in summary
     assert "# the swallowed line" in location
     assert re.search("Mismatched collectives: rank 0 .* 'loss-0' .*; rank 1 .* 'loss-1'", job.logs())
+    assert re.search("Mismatched collectives: rank 0 .* 'noname.2' .*; rank 1 .* 'noname.1'", job.logs())
 
 
 @pytest.mark.slow

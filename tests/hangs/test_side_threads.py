@@ -1,5 +1,6 @@
 """Progress is judged for each group and thread, and bytes that move count."""
 
+import functools
 import re
 import socket
 import threading
@@ -20,6 +21,8 @@ HANG = 2
 
 def beat_for_ever(gang):
     group = None if gang.on_horovod else gang.library.new_group()
+    if gang.on_horovod:  # With two threads, operations without a name would not pair up.
+        gang.sum = lambda: gang.library.allreduce(gang.torch.ones(1), name="step")
 
     def beat():
         while True:
@@ -79,7 +82,9 @@ def test_a_broadcast_over_a_slow_link_is_no_hang_and_a_heartbeats_bytes_hide_non
         with slow_section("until the link is slow"):
             wait_for("throttled")
         began = time.monotonic()
-        broadcast = gang.library.broadcast_ if gang.on_horovod else gang.library.broadcast
+        broadcast = (
+            functools.partial(gang.library.broadcast_, name="weights") if gang.on_horovod else gang.library.broadcast
+        )
         broadcast(gang.torch.ones(int(250_000 * seconds)), 0)
         gang.sum()
         print("survived", time.monotonic() - began > 0.9 * seconds, list(collectives.begun().values()))

@@ -146,6 +146,9 @@ class HorovodHooks:
         for thread, handle in self._awaited.copy().items():
             operation, args, process_set, number = self._pending.get(handle, ("an operation", (), 0, 0))
             names = [argument.decode(errors="replace")[:100] for argument in args if isinstance(argument, bytes)]
+            if not names and args and operation not in ("barrier", "join"):
+                # Horovod's own name for it. Handles differ between ranks whose threads submit in another order.
+                names = [f"noname.{handle}"]
             operation += f" {names[0]!r}" if names else ""
             members = self._process_sets.get(process_set, "")
             # A rank in `hvd.join` takes part in the others' collectives, for as long as they have data.
