@@ -147,7 +147,7 @@ def jobs(
     right = Counter((result["seed"] % 2, result["right"]) for result in done)
     print(f"Hangs with the right rank and pod: {right[0, True]} of {right[0, True] + right[0, False]}")
     print(f"Healthy jobs that were killed: {right[1, False]} of {right[1, True] + right[1, False]}")
-    if late := sorted(result["late"] for result in done if "late" in result):
+    if late := sorted(result["late"] for result in done if result["right"] and "late" in result):
         print(f"From the limit to the stored verdict: median {statistics.median(late):.2f} s, worst {late[-1]:.2f} s")
         print(f"Later than 3 s: {sum(seconds > 3 for seconds in late)}")
     print(f"Median load average: {statistics.median(result['load'] for result in done):.1f} on {os.cpu_count()} cores")

@@ -19,6 +19,7 @@ from ..protocol.raising import RankRaising
 from ..protocol.rank_messages import RankAssignment
 from ..system import thread_frames
 from ..system.child import Channel
+from ..system.compiling import never_compile
 from . import errors, lost_peers, sigterm, unwinding
 from .raised import chain
 
@@ -59,6 +60,7 @@ class _Watch:
                     self._update(error, sys._getframe(1))
             return is_outside(*args, **kwargs)
 
+        never_compile(look_first)
         vars(c10d)["_rank_not_in_group"] = look_first
 
     def look(self) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ...system.compiling import never_compile
 from . import pace
 from .progress import Progress
 from .torch_groups import Group, Groups, Use
@@ -127,8 +127,5 @@ class TorchCalls:
 def _replace(owner: type, name: str, hook: Callable[..., Any]) -> None:
     # pybind11 tells a subclass's override from its call to the base by the frame's name.
     hook.__code__ = hook.__code__.replace(co_name=name)
-    # Within a compiled function, torch.compile would try to compile the hook and all that it calls.
-    frames = sys.modules["torch"]._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+    never_compile(hook)
     setattr(owner, name, hook)
