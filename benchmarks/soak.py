@@ -19,6 +19,7 @@ import kit  # noqa: F401
 import psutil
 from long_job import CONFIGS, LongJob
 
+from devcluster.waiting import wait_until
 from harness import Jobs
 
 # How many of every 200 faults are of each kind, and the cause that the job must give.
@@ -74,6 +75,8 @@ def fault(job, who, what, chance):
         yield pod.name
         if mend:
             mend()
+        if what == "paused":  # Its rank could not be stopped while the pod did not run.
+            wait_until(lambda: len(job.ranks_alive()) <= 2 or None, 15, lambda: "the woken pod keeps its rank")
 
 
 def soak(job, faults, chance):

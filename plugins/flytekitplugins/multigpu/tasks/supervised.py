@@ -33,6 +33,9 @@ _KUBERNETES_GRACE_PERIOD = 30
 class SupervisedTask(PythonFunctionTask[Any]):
     pod_template: PodTemplate | None
     shared_memory: bool | str | None
+    # For a task that was pickled without them.
+    _declared_template: PodTemplate | None = None
+    _declared_memory: bool | str | None = None
 
     def __init__(self, task_config: Supervision, task_function: Callable[..., Any], **kwargs: Any) -> None:
         if kwargs.get("execution_mode", self.ExecutionBehavior.DEFAULT) != self.ExecutionBehavior.DEFAULT:
