@@ -114,15 +114,10 @@ class LongJob:
         (self._jobs.shared / "order").write_text(fault)
         (self._jobs.shared / "order").rename(self._jobs.shared / f"fault-{rank}")
 
-    def await_no_old_ranks(self):
-        """A pod that was paused or cut off ends its own once it runs again."""
-
-        def ranks():
-            pids = set(self.job.cluster.processes())
-            names = [each.info["name"] for each in psutil.process_iter(["name"]) if each.pid in pids]
-            return sorted(name for name in names if name.startswith("rank-"))
-
-        self._await(lambda: ranks() == ["rank-0", "rank-1"], "a rank of an earlier round is left", timeout=60)
+    def ranks_alive(self):
+        pids = set(self.job.cluster.processes())
+        names = [each.info["name"] for each in psutil.process_iter(["name"]) if each.pid in pids]
+        return sorted(name for name in names if name.startswith("rank-"))
 
     def finish(self):
         """The number of steps, and a digest of the weights."""

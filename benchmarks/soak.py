@@ -83,7 +83,7 @@ def soak(job, faults, chance):
     job.await_training()
     job.await_all_pods()
     for number, (who, what) in enumerate(faults, 1):
-        job.await_no_old_ranks()
+        assert job.ranks_alive() == ["rank-0", "rank-1"], f"before fault {number}: {job.ranks_alive()}"
         time.sleep(chance.random() / 2)
         read, before, began = {pod: len(pod.log()) for pod in job.job.pods()}, job.status, time.monotonic()
         with fault(job, who, what, chance) as culprit:
