@@ -63,8 +63,9 @@ def settings_of(document):
 
 
 def test_the_pods_of_an_mpi_job(explained):
-    worker = "Worker(replicas=3, image=ImageSpec(name='workers', registry='localhost:30000'))"
-    document = explained(f"HorovodJob(worker={worker}, slots=2), limits=Resources(gpu='2', mem='8Gi')")
+    image = "ImageSpec(name='workers', registry='localhost:30000')"
+    worker = f"Worker(replicas=3, image={image}, limits=Resources(gpu='2'))"
+    document = explained(f"HorovodJob(worker={worker}, slots=2), limits=Resources(mem='8Gi')")
     assert [(pods["role"], pods["count"]) for pods in document["pods"]] == [("worker", 3), ("launcher", 1)]
     worker, launcher = (pods["spec"]["containers"][0] for pods in document["pods"])
     assert worker["image"].startswith("localhost:30000/workers:")
@@ -121,6 +122,7 @@ SHM = "V1Container(name='primary', volume_mounts=[V1VolumeMount(name='shm', moun
         ("ElasticTorch(nproc_per_node=8), limits=Resources(gpu='4')", {}, "ranks would have to share one"),
         ("ElasticTorch(), requests=Resources(gpu='4'), pod_template=PodTemplate()", {}, "no rank of their own"),
         ("HorovodJob(worker=Worker(replicas=2, limits=Resources(gpu='4')), slots=2)", {}, "slots is 2"),
+        ("HorovodJob(worker=Worker(replicas=2), slots=2), limits=Resources(gpu='2')", {}, "sit idle"),
         ("SafeHorovod(nproc_per_node='auto')", {}, "asks for no GPU"),
         ("ElasticTorch(), requests=Resources(gpu='2'), limits=Resources(gpu='1')", {}, "Kubernetes refuses"),
         ("ElasticTorch(), timeout=600", {}, "before startup (1800 s), collective (1800 s), idle (1800 s) would"),

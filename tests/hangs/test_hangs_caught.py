@@ -109,7 +109,8 @@ def test_a_busy_loop_ends_at_collective_and_is_not_restarted(jobs, config):
 
 
 def test_a_hang_is_restarted_once_and_its_worst_case_is_printed(jobs):
-    job = start(jobs, ElasticTorch, "skip", 1, nproc_per_node=2, timeouts=Timeouts(hang=2, idle=100))
+    options = {"max_restarts": ElasticTorch().max_restarts, "timeouts": Timeouts(hang=2, idle=100)}
+    job = start(jobs, ElasticTorch, "skip", 1, nproc_per_node=2, **options)
     assert "the same failure came twice" in job.error().message
     assert len(job.restarts()) == 1
     assert "Worst case between checkpoints: 2100 s" in job.logs()

@@ -141,7 +141,7 @@ def test_a_stock_run_policy_is_honoured():
 
 
 @pytest.mark.parametrize("resources", [Resources(gpu="8"), Resources(gpu="8", cpu="4")])
-def test_the_mpi_launcher_has_no_gpus(resources):
+def test_the_mpi_launchers_own_resources_have_no_gpus(resources):
     job = custom_of(CONFIGS["mpi"], mpi_pb2.DistributedMPITrainingTask(), limits=resources)
     launcher = job.launcher_replicas.common.resources
     names = {launcher.ResourceName.Name(entry.name) for entry in [*launcher.requests, *launcher.limits]}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 import math
 import time
@@ -45,7 +44,7 @@ class Follower:
         )
         self._joining: asyncio.Task[None] | None = None
         self._link: Link | None = None
-        self._link_lost = asyncio.Event()
+        self._look_again = asyncio.Event()
         self._last_heard = -math.inf
         self._is_dismissed = self._has_verdict = False
         self._claim: Lease | None = None
@@ -112,7 +111,7 @@ class Follower:
             self._obstacle = "the connection to it was lost"
         finally:
             self._link = self._pod.to_coordinator = None
-            self._link_lost.set()
+            self._look_again.set()
             link.close()
             if not (self._has_verdict or self._pod.exit_code.done()):
                 self._runner.stop(m.StopReason.FAILED)
@@ -164,9 +163,13 @@ class Follower:
             now = time.monotonic()
             if self._has_verdict or (left := self._contact_left(now)) > 0:
                 last_contact = now
-                self._link_lost.clear()
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._link_lost.wait(), interval if self._has_verdict else left)
+                self._look_again.clear()
+                # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
+                timer = asyncio.get_running_loop().call_later(
+                    interval if self._has_verdict else left, self._look_again.set
+                )
+                await self._look_again.wait()
+                timer.cancel()
             elif outcome := await self._consult_store():
                 return outcome
             else:

@@ -14,10 +14,15 @@ from ..settings.platform import Settings
 from ..settings.values import format_duration
 from .pods import GPU, Pods, custom_of
 
+_IDLE_LAUNCHER = (
+    "Flyte gives the launcher the task's GPUs too, where they sit idle. Ask for them in Worker(limits=...)."
+)
+
 
 def warnings(template: Any, pods: list[Pods], settings: Settings, config: object) -> list[str]:
     return [
         *_about_gpus(pods[0], settings, config),
+        *(_IDLE_LAUNCHER for group in pods if group.role == "launcher" and group.gpus),
         *_about_outer_timeouts(template, settings),
         *_about_grace(pods[0], settings),
         *_about_mounts(pods[0]),

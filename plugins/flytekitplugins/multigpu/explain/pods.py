@@ -142,6 +142,5 @@ def _replica(role: str, replica: Any, spec: Json, primary_name: str, new_name: s
     container = _named(spec["containers"], primary_name)
     container["name"] = new_name
     container["image"] = replica.image or container["image"]
-    if resources := _resources(replica.resources):
-        container["resources"] = resources
+    container["resources"] = _merged(container.get("resources", {}), _resources(replica.resources))
     return Pods(role, replica.replicas, spec, new_name)

@@ -108,7 +108,7 @@ class HorovodJobTask(SupervisedTask):
         return self.task_config.worker
 
     def _launcher_without_gpus(self) -> Any:
-        """Unless its resources are given, and not empty, the launcher inherits the task's, GPUs included."""
+        """Flyte lays these over the task's resources, so GPUs that `@task` asks for still reach the launcher."""
         launcher = self.task_config.launcher
         if has_resources(launcher):
             return launcher
