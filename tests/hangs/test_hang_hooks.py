@@ -18,7 +18,9 @@ def test_without_the_recorder_torchs_own_limit_is_collective(jobs):
         return gang.library.group.WORLD._get_backend(gang.torch.device("cpu")).options._timeout.total_seconds()
 
     options = ElasticTorch(nproc_per_node=2, timeouts=Timeouts(collective=400))
-    job = jobs.start(limit, options, preamble="import torch; del torch._C._distributed_c10d._dump_fr_trace_json")
+    # Only in the pod: the test's own process imports the module too.
+    preamble = "import os, torch\nif 'TEST_SHARED' in os.environ: del torch._C._distributed_c10d._dump_fr_trace_json"
+    job = jobs.start(limit, options, preamble=preamble)
     assert job.result() == 400
     assert job.logs().count("WARNING: torch's flight recorder does not cover") == 1
 
