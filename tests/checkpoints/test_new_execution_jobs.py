@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from flyteidl.core.errors_pb2 import ErrorDocument
 from flytekit.configuration import Config
 from flytekit.remote import FlyteRemote
@@ -17,7 +16,6 @@ from flytekit.remote import FlyteRemote
 from checkpoint_kit import World, contents, whole
 from devcluster.server.serve import flyte_config, serve
 from flytekitplugins.multigpu import Guarded, checkpoints
-from flytekitplugins.multigpu.cli import main
 from harness import needs_root
 
 NAME = "FLYTE_MULTIGPU_RESUME_FROM"
@@ -62,9 +60,12 @@ def test_a_workflow_goes_on_and_the_commands_find_it_by_name(jobs, tmp_path, mon
         return remote.wait(remote.fetch_execution(name=name), timeout=200, poll_interval=1, sync_nodes=False)
 
     def tool(*words, status=0):
-        result = CliRunner().invoke(main, words, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.output
+        """In a process of its own, since flytekit looks for its config file only once."""
+        done = subprocess.run(
+            [Path(sys.executable).with_name("flyte-multigpu"), *words], capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stderr
+        return done.stderr if status else done.stdout
 
     with serve(jobs.cluster) as endpoint:
         config.write_text(flyte_config(jobs.cluster, endpoint))

@@ -27,7 +27,16 @@ from devcluster.waiting import wait_until
 from registration import import_task, pack, serialize
 
 needs_root = pytest.mark.skipif(not can_isolate(), reason="isolated pods need root, with the right to make namespaces")
-_TEST_ONLY_IMPORTS = ("pytest", "harness", "devcluster", "hypothesis", "faulty_store", "kit", "registration")
+_TEST_ONLY_IMPORTS = (
+    "pytest",
+    "harness",
+    "devcluster",
+    "hypothesis",
+    "faulty_store",
+    "kit",
+    "checkpoint_kit",
+    "registration",
+)
 # What an agent, a rank or the bundle cache makes in TMPDIR for its own use. The logs and the cache's entries may stay.
 _TEMPORARY = ("flyte-multigpu-" + 8 * "[!-]", "flyte-multigpu-bundles-*/*.lock", "flyte-multigpu-bundles-*/*.partial")
 _LIBRARIES_SHARED_MEMORY = ("torch_*", "nccl-*", _TEMPORARY[0])

@@ -44,7 +44,7 @@ class Election:
         self.record: LeadRecord | None = None
         self._turn = _TURN * min(max(index, 0), _MOST_TURNS)
         self._began = self.silent_since = self._wrote_at = self._store_worked_at = now
-        self._store_failed_at = -math.inf
+        self._store_failed_at, self._first_answer_at = -math.inf, math.inf
         self._has_taken_part = self._has_seen_life = self._stands_back = False
 
     def lead_heard(self, now: float) -> None:
@@ -72,7 +72,7 @@ class Election:
         self._wrote_at = now
 
     def store_answered(self, asked: float, now: float) -> None:
-        self._store_worked_at = now
+        self._store_worked_at, self._first_answer_at = now, min(self._first_answer_at, now)
         if now - asked > max(1.0, self._timeouts.node_lost / 3):  # The library may have waited out a short outage.
             self.silent_since = now
 
@@ -94,9 +94,9 @@ class Election:
         # After an outage, a lead that was waiting to claim the attempt needs time to do so.
         earliest, timeouts = self._store_failed_at + 2 * CLAIM_TIMEOUT, self._timeouts
         if self.may_lead:
-            return Plan(
-                max(self._began + min(timeouts.node_lost, timeouts.startup), earliest) + self._turn, Succession()
-            )
+            # The first lead takes as long as this pod did to reach the store, and then has its claim to make.
+            patience = self._first_answer_at + max(timeouts.node_lost, 2 * CLAIM_TIMEOUT)
+            return Plan(max(min(patience, self._began + timeouts.startup), earliest) + self._turn, Succession())
         never_came = diagnoses.lead_never_came(self._first_lead, timeouts.startup)
         return Plan(max(self._began + timeouts.startup, earliest) + self._turn, never_came)
 
