@@ -132,9 +132,16 @@ def test_a_handled_exception_is_not_blamed_for_a_hang(jobs):
 @needs_root
 def test_a_full_dev_shm_is_named_with_its_size(jobs):
     def train() -> None:
+        import glob
+        import os
+
         import torch
 
-        torch.ones(128 << 20, dtype=torch.uint8).share_memory_()
+        try:
+            torch.ones(128 << 20, dtype=torch.uint8).share_memory_()
+        finally:  # torch has closed its empty block at once, so the agent cannot tell whose that is.
+            for block in glob.glob(f"/dev/shm/torch_{os.getpid()}_*"):
+                os.unlink(block)
 
     error = jobs.start(train, ElasticTorch(increase_shared_mem=False, max_restarts=0)).error()
     assert "shared_memory=" in head(error) and "/dev/shm holds 64.0 MiB" in head(error)

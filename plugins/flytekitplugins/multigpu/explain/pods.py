@@ -142,5 +142,6 @@ def _replica(role: str, replica: Any, spec: Json, primary_name: str, new_name: s
     container = _named(spec["containers"], primary_name)
     container["name"] = new_name
     container["image"] = replica.image or container["image"]
-    container["resources"] = _merged(container.get("resources", {}), _resources(replica.resources))
+    resources = _merged(container.get("resources", {}), _resources(replica.resources))
+    container["resources"] = {part: amounts for part, amounts in resources.items() if amounts}
     return Pods(role, replica.replicas, spec, new_name)
