@@ -74,11 +74,11 @@ test-horovod-nccl: $(GPU_ENV)/bin/python
 		$(GPU_ENV)/bin/flyte-multigpu install-horovod --require-nccl --rebuild --cache-dir $(GPU_ENV)/cache $(ARGS)
 	$(GPU_ENV)/bin/python -c 'import horovod.torch as hvd; assert hvd.nccl_built() and hvd.cuda_built()'
 
-# About two hours, half an hour of it watching an agent. scale.py and soak.py need root.
+# About four hours. scale.py, failover.py and soak.py need root.
 FIGURES := build/figures.json
 BENCHMARKS = "peers.py --json $(FIGURES)" "peers.py --store s3 start restart" fast_execute.py checkpoints.py transfers.py \
-	coordinator.py restarts.py bundle_race.py checks.py "hangs.py jobs" "hangs.py guard" drills.py \
-	$(if $(filter 0,$(shell id -u)),"scale.py --json $(FIGURES)" soak.py) "plot.py $(FIGURES) build/performance.png"
+	coordinator.py simulate.py restarts.py bundle_race.py checks.py "hangs.py jobs" "hangs.py guard" drills.py \
+	$(if $(filter 0,$(shell id -u)),"scale.py --json $(FIGURES)" failover.py soak.py) "plot.py $(FIGURES) build/performance.png"
 bench: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 	$(BIN)/pip install --quiet matplotlib
 	mkdir -p build && rm -f $(FIGURES)
