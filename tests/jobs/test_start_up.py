@@ -22,12 +22,13 @@ def pod_of_each_rank() -> str:
     return " ".join(Gang().gather(os.environ["HOSTNAME"].rpartition("-")[2]))
 
 
-def test_pods_in_reverse_order_with_the_lead_long_after_the_others(jobs):
+@pytest.mark.slow
+def test_pods_in_reverse_order_with_pod_0_long_after_the_others(jobs):
     config = SafeHorovod(nnodes=3, timeouts=Timeouts(node_lost=3))
     job = jobs.start(pod_of_each_rank, config, plans={"worker-0": HELD, "worker-1": HELD})
     job.wait_for_log("Code bundle")
     job.pod("worker-1").release()
-    job.wait_for_log("Waiting for the lead")
+    job.wait_for_log("This pod leads the job from now on, in term 0")
     job.pod("worker-0").release()
     assert job.result() == "0 1 2"
     assert job.logs().count("Code bundle") == 3

@@ -73,13 +73,16 @@ def _behind_a_collective(way: list[BaseException]) -> BaseException | None:
     stack = [each for error in reversed(way[:-1]) for each in frames_of(error)]
     for link in chain(way[-1], only_causes=True):
         stack = frames_of(link) + stack
-        modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames_of(link))
-        is_collectives = lost_peers.is_from_a_collective(link) or any(
-            m.startswith(_COLLECTIVE_LIBRARIES) for m in modules
-        )
-        if is_collectives and (handled := link.__context__) and is_on_its_way_out(handled, stack):
+        is_collectives = lost_peers.is_from_a_collective(link) or _in_a_collective(frames_of(link))
+        # What the library caught itself, only to raise `link` for it, is the same failure.
+        handled = link.__context__ if is_collectives else None
+        if handled and not _in_a_collective(frames_of(handled)[-1:]) and is_on_its_way_out(handled, stack):
             return handled
     return None
+
+
+def _in_a_collective(stack: unwinding.Stack) -> bool:
+    return any(str(frame.f_globals.get("__name__")).startswith(_COLLECTIVE_LIBRARIES) for frame, _ in stack)
 
 
 def is_on_its_way_out(error: BaseException, stack: unwinding.Stack) -> bool:
