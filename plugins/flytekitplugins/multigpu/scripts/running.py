@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 
 from ..early_variables.rank import watch
-from . import ending, finding, separation
+from . import finding, separation
 
 _MAIN_NAMES = ("__main__", "__mp_main__")
 
@@ -50,6 +50,8 @@ def _as_text(argument: object) -> str:
 
 
 def _run(argv: list[str], directory: str, load: Callable[[types.ModuleType], types.CodeType]) -> None:
+    from . import ending  # Not at the top: registration must work where psutil does not.
+
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     with (
