@@ -1,6 +1,7 @@
 """A change of lead, a suspension and a world that grows, with real ranks on the dev-cluster."""
 
 import os
+import re
 import time
 
 import pytest
@@ -22,13 +23,20 @@ def train() -> str:
         if (step := step + 1) % 5 == 0:
             path.write_text(str(step))
             checkpoints.save(path, step=step)
-        if step == first + 20 and gang.rank == 0:
+        if step == first + 20:
             print("under way")
     return " ".join([str(first), *gang.gather(os.environ["HOSTNAME"].rpartition("-")[2])])
 
 
-def finish(job, jobs, rounds):
-    job.wait_for_log("] under way", count=rounds)
+def await_progress_after(job, text):
+    """A world can also start small and then grow, so rounds cannot be counted."""
+    job.wait_for_log(text)
+    (lead,) = [pod for pod in job.pods() if text in pod.log()]
+    lead.wait_for_log(f"(?s){re.escape(text)}.*\\] under way", 120)
+    return lead
+
+
+def finish(job, jobs):
     (jobs.shared / "done").touch()
     first, *pods = map(int, job.result().split())
     assert len(job.outcome().attempts) == 1
@@ -40,15 +48,14 @@ def finish(job, jobs, rounds):
 def test_a_job_outlives_a_lost_lead_and_then_a_preempted_one(jobs, config):
     jobs.cluster_options["storage"] = "s3" if config is SafeHorovod else "local"
     job = jobs.start(train, config(nnodes="1:2", spares=1, timeouts=QUICK))
-    job.wait_for_log("] under way")
+    await_progress_after(job, "Listening for the other pods")
     for name in ("worker-1", "worker-2"):
         job.pod(name).wait_for_log("Health checks")
     job.pod("worker-0").lose()
-    job.wait_for_log("] under way", count=2)
-    (lead,) = [index for index in (1, 2) if "in term 1" in job.pod(f"worker-{index}").log()]
-    job.pod(f"worker-{lead}").evict(replace=False)
-    first, pods = finish(job, jobs, 3)
-    assert first >= 20 and pods == [3 - lead]
+    await_progress_after(job, "in term 1").evict(replace=False)
+    last = await_progress_after(job, "in term 2")
+    first, pods = finish(job, jobs)
+    assert first >= 20 and pods == [int(last.name[-1])]
     assert [cause["code"] for cause in job.restarts() if cause["code"] != "Growing"] == ["NodeLost", "Preempted"]
 
 
@@ -59,16 +66,18 @@ def test_a_suspended_job_goes_on_in_new_pods_without_a_restart(jobs):
     job.suspend()
     assert job.files() == {"error.pb"}
     job.resume()
-    assert finish(job, jobs, 2)[0] >= 10
+    await_progress_after(job, "in term 1")
+    assert finish(job, jobs)[0] >= 10
 
 
 @pytest.mark.slow
 def test_a_pod_that_returns_is_taken_back_at_a_checkpoint(jobs):
     plans = {"worker-1": [PodPlan(), PodPlan(hold=True)]}
     job = jobs.start(train, ElasticTorch(nnodes="1:2", max_restarts=1), plans=plans)
-    job.wait_for_log("] under way")
+    await_progress_after(job, "starting a world of 2")
     job.pod("worker-1").evict()
-    job.wait_for_log("] under way", count=2)
+    await_progress_after(job, "Restarting (1 of 1) after Preempted")
     job.pod("worker-1").release()
-    first, pods = finish(job, jobs, 3)
+    await_progress_after(job, "Restarting (at no charge) after Growing")
+    first, pods = finish(job, jobs)
     assert first >= 30 and pods == [0, 1]
