@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.election import write_interval
@@ -23,6 +24,8 @@ from .context import Pod
 from .lease import Deposed, Lease
 from .round_runner import RoundRunner
 from .tasks import Tasks
+
+T = TypeVar("T")
 
 
 class Lead:
@@ -97,7 +100,7 @@ class Lead:
         while True:
             await asyncio.sleep(self._write_interval)
             if lease.listener or self._has_news:
-                self._tasks.start(self._unless_deposed(self._renew(lease)))
+                self._tasks.start(self._unless_deposed(self._renew, lease))
 
     async def _renew(self, lease: Lease) -> None:
         self._has_news = False
@@ -117,9 +120,9 @@ class Lead:
         if lease.record.handover:
             self._carry_out(self._coordinator.renewed(time.monotonic(), lease.holds_until, lease.record.handover))
 
-    async def _unless_deposed(self, work: Awaitable[None]) -> None:
+    async def _unless_deposed(self, work: Callable[[T], Awaitable[None]], argument: T) -> None:
         try:
-            await work
+            await work(argument)
         except Deposed as reason:
             if not self._is_closing:
                 log.warning(f"This pod no longer leads: {reason}.")
@@ -195,11 +198,11 @@ class Lead:
                 case actions.Wake(at):
                     asyncio.get_running_loop().call_later(at - time.monotonic(), self._wake)
                 case actions.Renew() if self._lease and self._lease.succession:
-                    self._tasks.start(self._unless_deposed(self._renew(self._lease)))
+                    self._tasks.start(self._unless_deposed(self._renew, self._lease))
                 case actions.Resign() if self._lease:
-                    self._tasks.start(self._unless_deposed(self._resign(self._lease)))
+                    self._tasks.start(self._unless_deposed(self._resign, self._lease))
                 case actions.Store(verdict):
-                    self._tasks.start(self._unless_deposed(self._store(verdict)))
+                    self._tasks.start(self._unless_deposed(self._store, verdict))
                 case actions.Finish(verdict):
                     self._pod.background(self._finish(verdict))
 
