@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import shutil
 
-import psutil
-
 from . import memory
 
 SHARED = "/dev/shm"
@@ -24,6 +22,8 @@ def for_host_memory() -> str:
     if limit:
         figures = f"The pod's memory limit is {in_units(limit)}, and {in_units(used)} is in use now."
     else:
+        import psutil  # Not at the top: `explain` must work where psutil does not.
+
         node = psutil.virtual_memory()
         used = memory.in_use() or node.total - node.available
         figures = (

@@ -11,7 +11,8 @@ from ...settings.values import format_duration
 from ...system import memory_wording
 from ...system.wording import how_it_ended
 
-CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGFPE)
+# By name: `explain` imports this on systems that lack some of them.
+CRASHES = [each for each in signal.Signals if each.name[3:] in ("KILL", "SEGV", "BUS", "ILL", "ABRT", "FPE")]
 _MAX_TRACE_CHARACTERS = 4000
 _SAME_MOMENT = 3.0
 # How long a rank may go on with what had been prefetched.
