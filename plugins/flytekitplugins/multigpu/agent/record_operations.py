@@ -10,7 +10,7 @@ from ..protocol import wire
 from ..protocol.messages import Verdict
 from ..protocol.workload import workload
 from ..storage import blobs
-from ..storage.errors import Changed, Refused, StoreError
+from ..storage.errors import Changed, StoreError
 
 T = TypeVar("T")
 
@@ -65,8 +65,7 @@ def _restore(output_prefix: str, closing: str, unless: Verdict | None) -> None:
 
 
 def _standing(output_prefix: str) -> Verdict | None:
-    with contextlib.suppress(Refused):  # Without the right to list, S3 refuses to say that it is absent.
-        if final := blobs.read(uri(output_prefix, VERDICT)):
-            return parse(Verdict, final)
+    if final := blobs.read_unless_refused(uri(output_prefix, VERDICT)):
+        return parse(Verdict, final)
     record = blobs.read(uri(output_prefix, LEAD))
     return parse(LeadRecord, record).verdict if record else None

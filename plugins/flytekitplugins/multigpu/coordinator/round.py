@@ -65,7 +65,6 @@ class CurrentRound:
     inquiry: Inquiry | None = None
     first_failed_at: float = math.inf
     finished_before_failure: frozenset[int] = frozenset()
-    checkpointed: bool = False
     stop_reason: StopReason | None = None
     """Set once the pods have been told to stop."""
     stopping: set[int] = field(default_factory=set)

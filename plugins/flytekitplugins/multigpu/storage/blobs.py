@@ -42,6 +42,13 @@ def read(uri: str) -> bytes | None:
     return found[0] if found else None
 
 
+def read_unless_refused(uri: str) -> bytes | None:
+    """For an object that may be absent. Without the right to list, S3 refuses to say that it is."""
+    with contextlib.suppress(Refused):
+        return read(uri)
+    return None
+
+
 def read_many(uris: Iterable[str]) -> list[bytes | None]:
     return _for_each(read, list(uris))
 
@@ -64,9 +71,8 @@ def create(uri: str, data: bytes) -> bytes:
 
     Where the store has no conditional write (see `writes_conditionally`), two who try at the same moment can both win.
     """
-    with contextlib.suppress(Refused):  # Without the right to list, S3 will not say that an object is missing.
-        if (existing := read(uri)) is not None:
-            return existing
+    if (existing := read_unless_refused(uri)) is not None:
+        return existing
     try:
         _ask(uri, lambda store: store.put(uri, data, if_version=ABSENT))
         return data

@@ -41,18 +41,19 @@ class Flyte1(Workload):
         # All survivors of a lost lead come here, and GCS takes one write a second to an object. So they read first.
         if verdict.failure:
             uri = blobs.join(output_prefix, _ERROR_FILE)
-            stored = _message_in(_read(uri))
+            stored = _message_in(blobs.read_unless_refused(uri))
             if not (stored.startswith(verdict.failure.text()) and stored.endswith(closing)):
                 blobs.write(uri, _error_document(verdict.failure, closing))
             return
-        if verdict.outputs and _read(uri := blobs.join(output_prefix, verdict.outputs.file_name)) is None:
+        uri = blobs.join(output_prefix, verdict.outputs.file_name if verdict.outputs else "")
+        if verdict.outputs and blobs.read_unless_refused(uri) is None:
             if (data := blobs.read(verdict.outputs.uri)) is None:
                 raise errors.Missing(f"the task's outputs are gone from {verdict.outputs.uri}")
             blobs.write(uri, data)
         self.withdraw(output_prefix)  # It would outrank the outputs.
 
     def withdraw(self, output_prefix: str) -> bool:
-        if is_there := _read(uri := blobs.join(output_prefix, _ERROR_FILE)) is not None:
+        if is_there := blobs.read_unless_refused(uri := blobs.join(output_prefix, _ERROR_FILE)) is not None:
             blobs.remove(uri)
         return is_there
 
@@ -112,12 +113,6 @@ class Flyte1(Workload):
         """Or ranks would draw the same names, and overwrite each other's files."""
         if flytekit_random := sys.modules.get("flytekit.interfaces.random"):
             flytekit_random.random.seed()
-
-
-def _read(uri: str) -> bytes | None:
-    with contextlib.suppress(errors.Refused):  # Without the right to list, S3 refuses to say that it is absent.
-        return blobs.read(uri)
-    return None
 
 
 def _message_in(document: bytes | None) -> str:
