@@ -74,6 +74,7 @@ class RankGroup:
                     timeouts=pod.settings.timeouts,
                     report_only=pod.settings.report_only,
                     has_checkpoints=pod.invocation.checkpoints is not None,
+                    auto_resume=pod.settings.auto_resume,
                 )
             )
             pod.background(self._attend(rank, rank.worker))

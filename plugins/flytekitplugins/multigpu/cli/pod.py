@@ -49,6 +49,7 @@ def _timeouts(context: click.Context, parameter: click.Parameter, given: tuple[s
 @click.option("--max-restarts", type=click.IntRange(min=0))
 @click.option("--report-only", type=bool, default=None)
 @click.option("--numa-binding", type=click.Choice(get_args(NumaBinding)))
+@click.option("--auto-resume", type=bool, default=None)
 @click.option("--last-call", type=float, metavar="SECONDS")
 @click.option("--monitor-interval", type=float, metavar="SECONDS")
 @click.option("--skip-checks", type=parse_names, default=None, metavar="NAME,...")

@@ -59,6 +59,8 @@ def settings_in_force(settings: Settings, variables: Variables) -> list[Setting]
     ]
     if job.launcher != "single" and (job.numa_binding or variables.source(f"{PREFIX}NUMA_BINDING")):
         rows.append(setting("numa_binding", settings.numa_binding, job.numa_binding))
+    if job.auto_resume is not None or variables.source(f"{PREFIX}AUTO_RESUME"):
+        rows.append(setting("auto_resume", settings.auto_resume, job.auto_resume))
     checks = [(job.user_checks, _AUTHOR), (settings.platform_checks, variables.source(f"{PREFIX}HEALTH_CHECKS"))]
     rows += [Setting("health_checks", ", ".join(names), source) for names, source in checks if names and source]
     shown = {*(f"TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES), *(row.name.upper() for row in rows)}

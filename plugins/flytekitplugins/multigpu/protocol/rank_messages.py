@@ -43,3 +43,4 @@ class RankAssignment(Message):
     timeouts: ResolvedTimeouts
     report_only: bool
     has_checkpoints: bool = False
+    auto_resume: bool = False

@@ -43,6 +43,7 @@ class JobRequest:
     user_checks: tuple[str, ...] = ()
     skip_checks: tuple[str, ...] | None = None
     numa_binding: NumaBinding | None = None
+    auto_resume: bool | None = None
 
     @property
     def pods(self) -> int:
@@ -62,6 +63,7 @@ class JobRequest:
             "max-restarts": self.max_restarts,
             "report-only": self.report_only,
             "numa-binding": self.numa_binding,
+            "auto-resume": self.auto_resume,
             "last-call": self.last_call,
             "monitor-interval": self.monitor_interval,
             "skip-checks": None if self.skip_checks is None else ",".join(self.skip_checks),

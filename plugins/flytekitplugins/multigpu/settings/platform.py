@@ -26,6 +26,7 @@ VARIABLES = (
     *(PREFIX + name for name in ("MAX_RESTARTS", "REPORT_ONLY", "START_METHOD", "LOG_DIR", "SCRATCH_DIR")),
     f"{PREFIX}EVENTS",
     f"{PREFIX}NUMA_BINDING",
+    f"{PREFIX}AUTO_RESUME",
     *(PREFIX + name for name in ("GUARD", "SKIP_CHECKS", "HEALTH_CHECKS", "CHECK_TIMEOUT")),
 )
 
@@ -48,6 +49,7 @@ class Settings:
     log_dir: str | None = None
     check_timeout: float = DEFAULT_CHECK_TIMEOUT
     numa_binding: NumaBinding = "off"
+    auto_resume: bool = False
 
     @property
     def beat_interval(self) -> float:
@@ -85,6 +87,7 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),
         platform_checks=choose(None, "HEALTH_CHECKS", parse_names, ()),
         numa_binding=numa_binding,
+        auto_resume=choose(job.auto_resume, "AUTO_RESUME", parse_switch, False),
         log_dir=_read(environ, "LOG_DIR", str),
         check_timeout=choose(None, "CHECK_TIMEOUT", partial(to_seconds, "check_timeout"), DEFAULT_CHECK_TIMEOUT),
     )

@@ -34,6 +34,8 @@ class Supervision:
     """Diagnose, but never kill."""
     numa_binding: str | bool | None = None
     """Keeps each rank on CPUs near its GPU, as `torchrun --numa-binding` does. True means "node"."""
+    auto_resume: bool | None = None
+    """Saves and resumes Transformers' Trainer and Lightning, and stores the commits of elastic Horovod."""
 
     def __post_init__(self) -> None:
         self.request()
@@ -45,13 +47,15 @@ class Supervision:
     def _request(self, launcher: str, **choices: Any) -> JobRequest:
         if not isinstance(self.timeouts, Timeouts | None):
             raise ValueError(f"timeouts must be a Timeouts, such as Timeouts(hang=60), not {self.timeouts!r}")
-        if not isinstance(self.report_only, bool | None):
-            raise ValueError(f"report_only must be True or False, not {self.report_only!r}")
+        for name in ("report_only", "auto_resume"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         restarts = whole_number("max_restarts", self.max_restarts, least=0)
         return JobRequest(
             launcher,
             max_restarts=None if isinstance(self.max_restarts, Default) else restarts,
             report_only=self.report_only,
+            auto_resume=self.auto_resume,
             timeouts=self.timeouts or Timeouts(),
             user_checks=_check_names(self.health_checks),
             skip_checks=_skipped(self.skip_checks),
