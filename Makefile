@@ -76,7 +76,7 @@ test-horovod-nccl: $(GPU_ENV)/bin/python
 
 # About four hours. scale.py, failover.py and soak.py need root.
 FIGURES := build/figures.json
-BENCHMARKS = "peers.py --json $(FIGURES)" "peers.py --store s3 start restart" fast_execute.py checkpoints.py transfers.py \
+BENCHMARKS = "peers.py --json $(FIGURES)" restart_time.py fast_execute.py checkpoints.py transfers.py \
 	coordinator.py simulate.py restarts.py bundle_race.py checks.py "hangs.py jobs" "hangs.py guard" drills.py \
 	$(if $(filter 0,$(shell id -u)),"scale.py --json $(FIGURES)" failover.py soak.py) "plot.py $(FIGURES) build/performance.png"
 bench: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode

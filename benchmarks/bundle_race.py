@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import click
-from contenders import CONTENDERS, Run, container_command, horovodrun
+from contenders import CONTENDERS, Run, container_command, horovodrun, without_the_plugin
 
 FILES, FILE_SIZE, RANKS = 2_000, 25_000, 8
 
@@ -31,7 +31,7 @@ def with_new_prefixes(command, scratch):
 
 
 def attempt(contender):
-    with Run(contender, "start", ranks=RANKS) as run:
+    with Run(contender, "all_reduce.py", ranks=RANKS) as run:
         status, log = run.pods[0].wait(), (run.directory / "log").read_text()
         whole = [path.stat().st_size for path in run.directory.glob("pod-0/package*/*.py")] == [FILE_SIZE] * FILES
         passed = status == 0 and whole and len(run.events("returning")) == RANKS
@@ -47,8 +47,9 @@ def main(runs, stock_runs):
         write_files(ours / "code")
         shutil.copytree(ours, stock)
         imports, config = "from flytekitplugins.multigpu import SafeHorovod", f"SafeHorovod(nproc_per_node={RANKS})"
-        CONTENDERS["ours"] = with_new_prefixes(container_command(ours, imports, config), ours)
-        CONTENDERS["stock"] = with_new_prefixes([*horovodrun(RANKS), *container_command(stock, "", None)], stock)
+        call = without_the_plugin(["all_reduce.py"])
+        CONTENDERS["ours"] = with_new_prefixes(container_command(ours, imports, config, call), ours)
+        CONTENDERS["stock"] = with_new_prefixes([*horovodrun(RANKS), *container_command(stock, "", None, call)], stock)
         our_results = [attempt("ours") for _ in range(runs)]
         stock_results = [attempt("stock") for _ in range(stock_runs)]
     passed = sum(passed for passed, _ in our_results)

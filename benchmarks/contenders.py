@@ -1,9 +1,10 @@
-"""How each contender starts the workload, and a run of one. Flyte's contenders run their container's real command."""
+"""How each contender starts a workload, and a run of one. Flyte's contenders run their container's real command."""
 
 import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import click
 import kit  # noqa: F401
 import psutil
 
@@ -19,13 +21,15 @@ from devcluster.storage import BlobStore, S3Server
 from devcluster.waiting import TIME_SCALE
 from flytekitplugins.multigpu.explain.pods import pods_of
 from registration import import_task, pack, serialize
+from storage.emulators import minio_endpoint
 
-WORKLOAD = Path(__file__).with_name("workload.py")
+WORKLOADS = Path(__file__).resolve().with_name("workloads")
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 # Without this, torchrun and the launchers built on it never recover from a crash on Gloo.
 PEERS_NEED = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 RESTARTS = 100
 _S3 = []
+store_option = click.option("--store", type=click.Choice(["minio", "moto"]), default="minio", help="S3, on loopback.")
 
 
 def free_port():
@@ -33,13 +37,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def container_command(directory, imports, config, *, fast=True, code=None):
-    """The command of a task that runs the workload, with Flyte's templates filled in."""
+def container_command(directory, imports, config, call, *, fast=True, code=None):
+    """The command of a task that makes this call, with Flyte's templates filled in."""
     code = code or directory / "code"
-    code.mkdir(exist_ok=True)
-    shutil.copy(WORKLOAD, code)
-    body = f"@task(task_config={config})\ndef run() -> int:\n    import workload\n    workload.work()\n    return 1\n"
-    task = import_task(code, f"from flytekit import task\n{imports}\n{body}", "run")
+    shutil.copytree(WORKLOADS, code, dirs_exist_ok=True)
+    body = f"@task(task_config={config})\ndef run() -> int:\n    {call}\n    return 1\n"
+    task = import_task(code, f"import runpy, sys\nfrom flytekit import task\n{imports}\n{body}", "run")
     store, prefix = storage_of(directory)
     bundle = f"{prefix}/fast0.tar.gz" if fast else None
     if bundle:
@@ -64,54 +67,72 @@ def storage_of(directory):
 
 
 @contextlib.contextmanager
-def on_s3():
-    """Runs in this block keep their code, inputs and results in an S3 emulator on loopback."""
-    with tempfile.TemporaryDirectory() as name, contextlib.closing(S3Server(Path(name))) as server:
-        _S3.append(server.endpoint)
-        try:
-            yield
-        finally:
-            _S3.pop()
+def on_s3(server):
+    """Runs in this block keep their code, inputs, checkpoints and results in an S3 server on loopback."""
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        if server == "moto":
+            _S3.append(stack.enter_context(contextlib.closing(S3Server(Path(name)))).endpoint)
+        elif ((tools := Path(os.environ["PLATFORM_TOOLS"])) / "minio").exists():
+            _S3.append(stack.enter_context(minio_endpoint(tools, Path(name))))
+        else:
+            raise click.ClickException(f"MinIO is not in {tools}. `make bench` installs it; or give --store moto.")
+        stack.callback(_S3.pop)
+        yield
 
 
 def ours(name, options=""):
-    def commands(directory, pods, ranks):
+    def commands(directory, pods, ranks, script):
         config = f"{name}(nnodes={pods}, nproc_per_node={ranks}, max_restarts={RESTARTS}, {options})"
-        return [container_command(directory, f"from flytekitplugins.multigpu import {name}", config)] * pods
+        imports = f"from flytekitplugins.multigpu import {name}, run_script"
+        return [container_command(directory, imports, config, f"run_script(*{script!r})")] * pods
 
     return commands
 
 
-def stock_elastic(directory, pods, ranks):
+def without_the_plugin(script):
+    return f"sys.argv = {script!r}; runpy.run_path(sys.argv[0])"
+
+
+def stock_elastic(directory, pods, ranks, script):
     config = f"Elastic(nnodes={pods}, nproc_per_node={ranks}, max_restarts={RESTARTS}, increase_shared_mem=False)"
-    return [container_command(directory, "from flytekitplugins.kfpytorch import Elastic", config)] * pods
+    imports = "from flytekitplugins.kfpytorch import Elastic"
+    return [container_command(directory, imports, config, without_the_plugin(script))] * pods
 
 
 def horovodrun(ranks):
     return ["horovodrun", "--gloo", "--disable-cache", "-np", str(ranks), "-H", f"127.0.0.1:{ranks}"]
 
 
-def stock_horovod(directory, pods, ranks):
+def stock_horovod(directory, pods, ranks, script):
     """With the code unpacked beforehand, since the stock order does not run at all."""
-    return [[*horovodrun(ranks), *container_command(directory, "", None, fast=False, code=directory / "pod-0")]]
+    command = container_command(directory, "", None, without_the_plugin(script), fast=False, code=directory / "pod-0")
+    return [[*horovodrun(ranks), *command]]
+
+
+def in_place(script):
+    return [str(WORKLOADS / script[0]), *script[1:]]
+
+
+def bare_horovod(directory, pods, ranks, script):
+    return [[*horovodrun(ranks), sys.executable, *in_place(script)]]
 
 
 def like_torchrun(program, *options):
-    def commands(directory, pods, ranks):
+    def commands(directory, pods, ranks, script):
         meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
         shape = [f"--nnodes={pods}", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}"]
-        return [[program, *shape, *meeting, *options, str(WORKLOAD)]] * pods
+        return [[program, *shape, *meeting, *options, *in_place(script)]] * pods
 
     return commands
 
 
-def dlrover(directory, pods, ranks):
-    return [["dlrover-run", "--nnodes=1", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}", str(WORKLOAD)]]
+def dlrover(directory, pods, ranks, script):
+    return [["dlrover-run", "--nnodes=1", f"--nproc-per-node={ranks}", f"--max-restarts={RESTARTS}", *in_place(script)]]
 
 
 def start_dlrover_master(directory):
     """Before the clock starts. dlrover-run cannot start its own on this torch."""
-    python, port = Path(shutil.which("dlrover-run", path=PATH)).with_name("python"), free_port()
+    python, port = Path(shutil.which("dlrover-run", path=PATH)).resolve().with_name("python"), free_port()
     options = [f"--port={port}", "--node_num=1", "--job_name=bench", "--platform=local"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": directory}
     master = subprocess.Popen([python, "-m", "dlrover.python.master.main", *options], **quiet)
@@ -124,11 +145,12 @@ def start_dlrover_master(directory):
 
 CONTENDERS = {
     "ElasticTorch": ours("ElasticTorch"),
+    "ElasticTorch, auto_resume": ours("ElasticTorch", "auto_resume=True"),
     "SafeHorovod": ours("SafeHorovod"),
     "stock Elastic": stock_elastic,
     "stock Horovod": stock_horovod,
     "torchrun": like_torchrun("torchrun"),
-    "horovodrun": lambda directory, pods, ranks: [[*horovodrun(ranks), sys.executable, str(WORKLOAD)]],
+    "horovodrun": bare_horovod,
     "ft_launcher": like_torchrun("ft_launcher", "--ignore-missing-fault-tol-cfg"),
     "dlrover-run": dlrover,
 }
@@ -136,14 +158,17 @@ OPTIONAL_PEERS = [name for name in ("ft_launcher", "dlrover-run") if shutil.whic
 
 
 class Run:
-    """Starts a contender's pods as processes on this machine, and ends them all on leaving."""
+    """Starts a contender's pods as processes on this machine, and ends them all on leaving.
 
-    def __init__(self, contender, scenario, pods=1, ranks=4, **variables):
+    `script` is a file of workloads/, with its arguments.
+    """
+
+    def __init__(self, contender, script, pods=1, ranks=4, **variables):
         self.name, self.world_size = contender, pods * ranks
         self.directory = Path(tempfile.mkdtemp(prefix="bench-"))
         for index in range(pods):
             (self.directory / f"pod-{index}").mkdir()
-        commands = CONTENDERS[contender](self.directory, pods, ranks)
+        commands = CONTENDERS[contender](self.directory, pods, ranks, script.split())
         self._master, master = start_dlrover_master(self.directory) if contender == "dlrover-run" else (None, {})
         environment = {
             **os.environ,
@@ -154,11 +179,12 @@ class Run:
             "PATH": PATH,
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
-            "BENCH_SCENARIO": scenario,
+            "HF_HUB_OFFLINE": "1",
             "BENCH_DIRECTORY": str(self.directory),
             "PET_RDZV_ENDPOINT": f"127.0.0.1:{free_port()}",
         }
         (self.directory / "events").touch()
+        self._events, self._read = [], 0
         self.began = time.monotonic()
         with (self.directory / "log").open("a") as log:
             self.pods = [
@@ -189,11 +215,22 @@ class Run:
         roots = [psutil.Process(pod.pid) for pod in self.pods if pod.poll() is None]
         return [process for root in roots for process in (root, *root.children(recursive=True))]
 
-    def events(self, kind):
-        lines = (self.directory / "events").read_text().split("\n")[:-1]
-        return [event for event in map(json.loads, lines) if event["event"] == kind]
+    def log(self):
+        return (self.directory / "log").read_text(errors="replace")[-3000:]
 
-    def wait_for(self, kind, count, timeout=60 * TIME_SCALE):
+    def stored(self):
+        store, prefix = storage_of(self.directory)
+        return store.list(prefix)
+
+    def events(self, kind):
+        with (self.directory / "events").open("rb") as file:
+            file.seek(self._read)
+            for line in file.read().split(b"\n")[:-1]:
+                self._events.append(json.loads(line))
+                self._read += len(line) + 1
+        return [event for event in self._events if event["event"] == kind]
+
+    def wait_for(self, kind, count, timeout=120 * TIME_SCALE):
         """The last of `count` such events."""
         deadline = time.monotonic() + timeout
         while True:
@@ -201,14 +238,31 @@ class Run:
             if len(events := self.events(kind)) >= count:
                 return events[count - 1]
             if over:
-                raise RuntimeError(
-                    f"{self.name} did not get to {kind!r}:\n{(self.directory / 'log').read_text()[-3000:]}"
-                )
+                raise RuntimeError(f"{self.name} did not get to {kind!r}:\n{self.log()}")
             time.sleep(0.1)
+
+    def wait_for_round(self, number):
+        """When the last rank of that round was running."""
+        return self.wait_for("running", (number + 1) * self.world_size)["time"]
+
+    def kill_a_rank(self):
+        (pid,) = [event["pid"] for event in self.events("running")[-self.world_size :] if event["rank"] == 1]
+        os.kill(pid, signal.SIGKILL)
+
+    def restart_times(self, crashes, after):
+        """From each SIGKILL until every rank runs again. It comes when they have run for `after` seconds."""
+        self.wait_for_round(0)
+        seconds = []
+        for crash in range(1, crashes + 1):
+            time.sleep(after)
+            killed = time.monotonic()
+            self.kill_a_rank()
+            seconds.append(self.wait_for_round(crash) - killed)
+        return seconds
 
     def wait_for_exit(self):
         statuses, exited = [pod.wait() for pod in self.pods], time.monotonic()
         store, prefix = storage_of(self.directory)
         if any(statuses) or store.read_if_there(f"{prefix}/out/error.pb") is not None:
-            raise RuntimeError(f"{self.name} failed ({statuses}):\n{(self.directory / 'log').read_text()[-3000:]}")
+            raise RuntimeError(f"{self.name} failed ({statuses}):\n{self.log()}")
         return exited

@@ -1,0 +1,39 @@
+"""How a workload tells the benchmark what happened, and when, by its own clock."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+RANK = int(os.environ.get("HOROVOD_RANK") or os.environ["RANK"])
+# A GPU would be doing the work, and the cores would be free meanwhile.
+GPU_SECONDS = 0.1
+
+
+def note(event, **fields):
+    line = json.dumps({"event": event, "time": time.monotonic(), "pid": os.getpid(), "rank": RANK, **fields})
+    with Path(os.environ["BENCH_DIRECTORY"], "events").open("a") as events:
+        events.write(line + "\n")
+
+
+def clock_steps(model, number=lambda: None):
+    """Notes each rank's first optimizer step, and every step of rank 0 from its forward pass on."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    began, is_first = 0.0, True
+
+    def before_forward(*_):
+        nonlocal began
+        began = time.monotonic()
+
+    def after_step(*_):
+        nonlocal is_first
+        if is_first:
+            note("running")
+            is_first = False
+        time.sleep(GPU_SECONDS)
+        if RANK == 0:
+            note("step", began=began, number=number())
+
+    model.register_forward_pre_hook(before_forward)
+    register_optimizer_step_post_hook(after_step)
