@@ -4,11 +4,13 @@ from collections import defaultdict
 import pytest
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["DO_NOT_TRACK"] = os.environ["FLYTE_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "flyte2_harness")
 
 from devcluster.waiting import TIME_SCALE  # noqa: E402
 from faulty_store import FaultyStore  # noqa: E402
+from flyte2_harness import Flyte2Jobs  # noqa: E402
 from flytekitplugins.multigpu import ElasticTorch, SafeHorovod  # noqa: E402
 from harness import Jobs  # noqa: E402
 
@@ -59,8 +61,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def jobs(tmp_path):
-    jobs = Jobs(tmp_path)
+def jobs(request, tmp_path):
+    """On Flyte 1, unless the test is marked with `flyte2_harness.on`."""
+    jobs = {"flyte1": Jobs, "flyte2": Flyte2Jobs}[getattr(request, "param", "flyte1")](tmp_path)
     yield jobs
     jobs.close()
     assert jobs.left_behind == []

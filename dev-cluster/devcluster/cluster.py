@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import socket
 import urllib.parse
 import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from flyteidl.core.literals_pb2 import LiteralMap
 from flyteidl.core.tasks_pb2 import TaskTemplate
@@ -119,6 +121,20 @@ class Cluster:
         project, domain = workflow.id.project or PROJECT, workflow.id.domain or DOMAIN
         execution = Execution(self.platform, project, domain, new_name(), workflow.id.name, env or {}, plans or {})
         return self.launch(Graph(execution, by_key(tasks), by_key(sub_workflows)), workflow, inputs or LiteralMap())
+
+    def start_on_flyte2(
+        self, template: Any, inputs: Any = None, env: Mapping[str, str] | None = None, plans: Plans | None = None
+    ) -> Run:
+        """As `start`, with flyteidl2's TaskTemplate and Inputs. The outcome has its Outputs."""
+        from devcluster.flyte2.action import Action, Inputs
+
+        # No control plane answers there, but without an address the SDK would take its default, another host's.
+        unanswered = self._resources.enter_context(socket.socket())
+        unanswered.bind(("127.0.0.1", 0))
+        execution = Execution(self.platform, PROJECT, DOMAIN, new_name(), "", env or {}, plans or {})
+        action = Action(execution, template, inputs or Inputs(), "{}:{}".format(*unanswered.getsockname()))
+        self._runs.append(run := Run(execution, action.run))
+        return run
 
     def launch(self, graph: Graph, workflow: WorkflowTemplate, inputs: LiteralMap) -> Run:
         run = Run(graph.execution, lambda scope: graph.run(workflow, inputs, "", scope))

@@ -62,8 +62,9 @@ class BlobStore:
             self._files = fsspec.filesystem("file", auto_mkdir=True)
             return
         self.base, self._scheme = f"s3://{location.bucket}", "s3://"
-        self._files = fsspec.filesystem(
-            "s3",
+        from s3fs import S3FileSystem  # By name, since importing Flyte 2's storage registers another class for s3.
+
+        self._files = S3FileSystem(
             endpoint_url=location.url,
             key=location.access_key_id,
             secret=location.secret_access_key,

@@ -30,6 +30,7 @@ needs_root = pytest.mark.skipif(not can_isolate(), reason="isolated pods need ro
 _TEST_ONLY_IMPORTS = (
     "pytest",
     "harness",
+    "flyte2_harness",
     "devcluster",
     "hypothesis",
     "faulty_store",
@@ -43,7 +44,7 @@ _LIBRARIES_SHARED_MEMORY = ("torch_*", "nccl-*", _TEMPORARY[0])
 
 
 @functools.cache
-def _imports_of(function):
+def imports_of(function):
     statements = ast.parse(Path(function.__code__.co_filename).read_text()).body
     imports = [ast.unparse(node) for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
     return "\n".join(line for line in imports if not line.split()[1].startswith(_TEST_ONLY_IMPORTS))
@@ -103,14 +104,16 @@ class Job:
         prefix = self.run.execution.attempts[attempt].output_prefix
         return json.loads(self.cluster.read(f"{prefix}/multigpu-report.json"))
 
+    def reports(self):
+        return list(map(self.report, range(len(self.run.execution.attempts))))
+
     def rounds(self):
         """Of all attempts."""
-        return [each for number in range(len(self.run.execution.attempts)) for each in self.report(number)["rounds"]]
+        return [each for report in self.reports() for each in report["rounds"]]
 
     def restarts(self):
         """The cause of each restart in place, in all attempts."""
-        attempts = range(len(self.run.execution.attempts))
-        return [each["cause"] for number in attempts for each in self.report(number)["rounds"][:-1]]
+        return [each["cause"] for report in self.reports() for each in report["rounds"][:-1]]
 
     def pods(self):
         return [pod for attempt in self.run.execution.attempts for pod in attempt.all_pods]
@@ -166,19 +169,14 @@ class Jobs:
         self, function, config, *, helpers=(), preamble="", files=None, decorator="task", returns=None, **task_options
     ):
         """The task, and the directory of its code. `helpers` are further functions and classes for its module."""
-        code = self._directory / f"job_{uuid.uuid4().hex[:8]}"
-        code.mkdir()
-        shutil.copy(Path(__file__).with_name("toolkit.py"), code)
-        for path, text in (files or {}).items():
-            (code / path).parent.mkdir(parents=True, exist_ok=True)
-            (code / path).write_text(text)
+        code = self._code_folder(files)
         options = cloudpickle.dumps({"task_config": config, **task_options})
         sources = [textwrap.dedent(inspect.getsource(part)) for part in (*helpers, function)]
         if returns:  # A type that only the preamble defines.
             sources[-1] = sources[-1].replace("):\n", f") -> {returns}:\n", 1)
         sources.insert(-1, preamble)
         sources[-1] = f"@flytekit.{decorator}(**pickle.loads({options!r}))\n{sources[-1]}"
-        source = "\n".join(["import pickle, flytekit", _imports_of(function), *sources])
+        source = "\n".join(["import pickle, flytekit", imports_of(function), *sources])
         return import_task(code, source, function.__name__), code
 
     def upload(self, code):
@@ -190,13 +188,10 @@ class Jobs:
         """`template` is what was registered, if that is not the task as it is serialized now."""
         context = FlyteContextManager.current_context()
         literals = TypeEngine.dict_to_literal_map(context, inputs or {}, task.python_interface.inputs).to_flyte_idl()
-        # Set this variable to run every test on spawned ranks.
-        start_method = {"FLYTE_MULTIGPU_START_METHOD": os.environ.get("FLYTE_MULTIGPU_START_METHOD", "")}
-        env = {"TEST_SHARED": str(self.shared), **start_method, **(env or {})}
         run = self.cluster.start(
             template or serialize(task, bundle_uri, destination),
             literals,
-            env=env,
+            env=self._environment(env),
             plans=plans,
             node_timeout=node_timeout,
         )
@@ -206,3 +201,17 @@ class Jobs:
     def start(self, function, config, inputs=None, *, env=None, plans=None, destination=".", **definition):
         task, code = self.define(function, config, **definition)
         return self.launch(task, self.upload(code), inputs, env=env, plans=plans, destination=destination)
+
+    def _code_folder(self, files):
+        code = self._directory / f"job_{uuid.uuid4().hex[:8]}"
+        code.mkdir()
+        shutil.copy(Path(__file__).with_name("toolkit.py"), code)
+        for path, text in (files or {}).items():
+            (code / path).parent.mkdir(parents=True, exist_ok=True)
+            (code / path).write_text(text)
+        return code
+
+    def _environment(self, env):
+        # Set this variable to run every test on spawned ranks.
+        start_method = {"FLYTE_MULTIGPU_START_METHOD": os.environ.get("FLYTE_MULTIGPU_START_METHOD", "")}
+        return {"TEST_SHARED": str(self.shared), **start_method, **(env or {})}

@@ -100,8 +100,13 @@ class SinglePod(Job):
             raise Failure("UnexpectedObjectDeletion", message, recoverable=True, origin="system")
         if pod.phase != "Failed":
             return pod.phase == "Succeeded"
-        code = pod.exit_codes[-1] if pod.exit_codes else "unknown"
-        message = f"Pod {pod.name} terminated with exit code {code}. Its log ends:\n{pod.log()[-2048:]}"
-        if pod.oom_killed:
-            raise JobFailed("OOMKilled", message, recoverable=True)
-        raise JobFailed("Interrupted", message, recoverable=True, origin="system")
+        raise failure_of(pod)
+
+
+def failure_of(pod: Pod) -> JobFailed:
+    """What Flyte makes of a Failed pod."""
+    code = pod.exit_codes[-1] if pod.exit_codes else "unknown"
+    message = f"Pod {pod.name} terminated with exit code {code}. Its log ends:\n{pod.log()[-2048:]}"
+    if pod.oom_killed:
+        return JobFailed("OOMKilled", message, recoverable=True)
+    return JobFailed("Interrupted", message, recoverable=True, origin="system")

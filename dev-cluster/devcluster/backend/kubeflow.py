@@ -130,7 +130,7 @@ class KubeflowJob(Job):
 
 class PyTorchJob(KubeflowJob):
     def __init__(self, execution: Execution, attempt: Attempt, spec: PodSpec, template: TaskTemplate) -> None:
-        task = _custom(template, pytorch_pb2.DistributedPyTorchTrainingTask())
+        task = custom_of(template, pytorch_pb2.DistributedPyTorchTrainingTask())
         if not task.HasField("elastic_config"):
             raise Refused("The dev-cluster runs only elastic PyTorch jobs. Give the task an elastic config.")
         elastic, platform = task.elastic_config, execution.platform
@@ -169,7 +169,7 @@ class MPIJob(KubeflowJob):
     def __init__(self, execution: Execution, attempt: Attempt, spec: PodSpec, template: TaskTemplate) -> None:
         if execution.platform.network is None:
             raise Refused("An mpi task needs a private /etc/mpi, which only isolated pods have. Run as root.")
-        task = _custom(template, mpi_pb2.DistributedMPITrainingTask())
+        task = custom_of(template, mpi_pb2.DistributedMPITrainingTask())
         count, worker = _replicas(spec, task.worker_replicas)
         _, launcher = _replicas(spec, task.launcher_replicas)
         worker = dataclasses.replace(worker, args=tuple(task.worker_replicas.command) or worker.args)
@@ -233,7 +233,7 @@ class MPIJob(KubeflowJob):
             draft.replace(path)
 
 
-def _custom(template: TaskTemplate, message: Any) -> Any:
+def custom_of(template: TaskTemplate, message: Any) -> Any:
     if template.task_type_version != 1:
         raise Refused(f"The dev-cluster runs only version 1 of {template.type} tasks. Use a current flytekit plugin.")
     return ParseDict(MessageToDict(template.custom), message, ignore_unknown_fields=True)

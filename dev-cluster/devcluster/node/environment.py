@@ -18,6 +18,8 @@ def image_environment() -> dict[str, str]:
         **passed,
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]),
         "AWS_EC2_METADATA_DISABLED": "true",
+        "DO_NOT_TRACK": "1",
+        "FLYTE_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     }

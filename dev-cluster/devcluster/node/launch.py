@@ -19,6 +19,7 @@ EMPTY_DIR = "kubernetes.io~empty-dir"
 class Launcher:
     def __init__(self, name: str, spec: PodSpec, plan: PodPlan, base: Path, state: Path, link: Link | None) -> None:
         self._name, self._spec, self._plan, self._base, self._state, self._link = name, spec, plan, base, state, link
+        self.hostname = spec.hostname or name
         self.address = link.address if link else "127.0.0.1"
         self.uid = (spec.uid if plan.uid is None else plan.uid) if link else None
         self.log, self.hosts_file = base / "log", base / "hosts"
@@ -51,7 +52,7 @@ class Launcher:
             "status.podIP": self.address,
         }
         declared = {**spec.env, **{name: fields.get(path, "") for name, path in spec.field_env.items()}}
-        own = {"HOSTNAME": self._name, "HOME": str(self._home), "TMPDIR": str(self._short_tmp)}
+        own = {"HOSTNAME": self.hostname, "HOME": str(self._home), "TMPDIR": str(self._short_tmp)}
         env = {**image_environment(), **own, **declared, **self._plan.env}
         argv = [expand_variables(word, declared) for word in (*spec.command, *spec.args)]
         if self._link is None:
@@ -85,4 +86,4 @@ class Launcher:
             as_root=not self.uid,
         )
         (root := self._base / "rootfs").mkdir(exist_ok=True)
-        return Sandbox(self._name, link.namespace.fd, str(root), mounts, self.uid)
+        return Sandbox(self.hostname, link.namespace.fd, str(root), mounts, self.uid)

@@ -55,9 +55,8 @@ class Pod:
         self._container: Container | None = None
         self._lock = threading.RLock()
         self._released, self._stopping = threading.Event(), threading.Event()
-        self._zone.subscribe(
-            self._launcher.hosts_file, name, "127.0.1.1" if plan.own_name_is_loopback else self.address
-        )
+        own_address = "127.0.1.1" if plan.own_name_is_loopback else self.address
+        self._zone.subscribe(self._launcher.hosts_file, self._launcher.hostname, own_address)
         threading.Thread(target=self._live, name=name, daemon=True).start()
 
     def __repr__(self) -> str:
@@ -201,9 +200,10 @@ class Pod:
 
     def _update_dns(self) -> None:
         if self._has_service and self._dns_ready and self._container and not self._stopping.is_set():
-            self._zone.publish(self.name, self.spec.namespace, self.address)
+            domain = ".".join(filter(None, [self.spec.subdomain, self.spec.namespace]))
+            self._zone.publish(self._launcher.hostname, domain, self.address)
         else:
-            self._zone.withdraw(self.name)
+            self._zone.withdraw(self._launcher.hostname)
 
     def _live(self) -> None:
         try:

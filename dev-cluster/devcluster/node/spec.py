@@ -28,6 +28,8 @@ class PodSpec:
     grace_period: float = 30
     restart_policy: RestartPolicy = "Never"
     namespace: str = "default"
+    hostname: str = ""  # the pod's name, unless given
+    subdomain: str = ""
     uid: int | None = None
 
 
