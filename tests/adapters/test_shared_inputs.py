@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 from flytekit.types.directory import FlyteDirectory
 
-from flytekitplugins.multigpu.adapters.flyte1 import input_copies, inputs, torch_inputs
+from flytekitplugins.multigpu.adapters.flyte1 import inputs, torch_inputs
+from flytekitplugins.multigpu.adapters.shared import input_copies
 
 
 class Pod:

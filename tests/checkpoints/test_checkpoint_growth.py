@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from flytekitplugins.multigpu.adapters.flyte1 import held_outputs
 from flytekitplugins.multigpu.adapters.flyte1.checkpoint import RankCheckpoint
+from flytekitplugins.multigpu.adapters.shared import held_outputs
 from flytekitplugins.multigpu.checkpoints.core.attempts import Attempt
 from flytekitplugins.multigpu.protocol.messages import AskedForCheckpoint, Progressed, Resumed
 from flytekitplugins.multigpu.settings.timeouts import ResolvedTimeouts

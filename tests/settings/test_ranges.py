@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from flytekitplugins.multigpu import ElasticTorch, RunPolicy, Timeouts, slow_section
-from flytekitplugins.multigpu.adapters.flyte1 import held_outputs
+from flytekitplugins.multigpu.adapters.shared import held_outputs
 from flytekitplugins.multigpu.bundle.errors import BadArchive
 from flytekitplugins.multigpu.bundle.unpack import unpack_tar
 from flytekitplugins.multigpu.cli import pod

@@ -5,6 +5,8 @@ import functools
 import importlib.util
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,7 +55,9 @@ def test_every_dotted_name_of_ours_exists():
     assert {
         f"{plugin.__name__}.{end}" for end in ("adapters.flyte1.rank", "system.child:run", "drill.faults:bad_node")
     } <= names
-    assert sorted(name for name in names if not exists(name)) == []
+    # Elsewhere, because importing Flyte 2 starts a thread and takes S3 away from flytekit.
+    resolve = "import pkgutil, sys; [pkgutil.resolve_name(name) for name in sys.argv[1:]]"
+    subprocess.run([sys.executable, "-c", resolve, *sorted(names)], check=True)
 
 
 def test_the_public_names_and_the_commands_exist():

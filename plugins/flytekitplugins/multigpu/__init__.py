@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .tasks.kubeflow import RestartPolicy as RestartPolicy
     from .tasks.kubeflow import RunPolicy as RunPolicy
     from .tasks.kubeflow import Worker as Worker
-    from .tasks.local import JobFailed as JobFailed
+    from .tasks.local_job import JobFailed as JobFailed
     from .tasks.pytorch import Master as Master
     from .tasks.pytorch import PyTorch as PyTorch
     from .tasks.safe_horovod import SafeHorovod as SafeHorovod
@@ -31,7 +31,7 @@ _HOMES = {
     "ElasticTorch": "tasks.elastic_torch",
     "Guarded": "tasks.guarded",
     "HorovodJob": "tasks.horovod_job",
-    "JobFailed": "tasks.local",
+    "JobFailed": "tasks.local_job",
     "Launcher": "tasks.kubeflow",
     "Master": "tasks.pytorch",
     "PyTorch": "tasks.pytorch",

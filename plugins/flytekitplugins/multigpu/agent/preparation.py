@@ -25,7 +25,7 @@ from . import gpu_count
 from .context import Pod
 from .launcher import RankLauncher
 
-_COMPARED_PACKAGES = ("flytekitplugins-multigpu", "flytekit", "torch", "horovod")
+_COMPARED_PACKAGES = ("flytekitplugins-multigpu", "torch", "horovod")
 _FILESYSTEM_MODULES = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs"}
 
 
@@ -141,7 +141,7 @@ async def _count_slots(pod: Pod) -> int:
 
 def _versions() -> dict[str, str]:
     versions = {"Python": platform.python_version()}
-    for package in _COMPARED_PACKAGES:
+    for package in (workload().package, *_COMPARED_PACKAGES):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

@@ -25,11 +25,12 @@ class Address:
 
     @classmethod
     def parse(cls, uri: str) -> Address:
-        """Raises `BundleError` unless the address names a kind of archive that flytekit makes."""
+        """Raises `BundleError` unless the address names a kind of archive that Flyte makes."""
         is_local = "://" not in uri or uri.startswith("file://")
         shown = uri if is_local else redact(uri.partition("?")[0])
         parent, name = ["", *shown.split("/")][-2:]
-        if not name.endswith(".tar.gz") and name != PICKLE_NAME:
+        is_pickle = name == PICKLE_NAME or name.endswith(f".{PICKLE_NAME}")
+        if not name.endswith(".tar.gz") and not is_pickle:
             raise BundleError(
                 f"{shown!r} is not a code bundle: its name must end in .tar.gz or be {PICKLE_NAME}. "
                 "Register the task again; a `pyflyte package --fast` archive needs `flytectl register files`.",
@@ -40,6 +41,6 @@ class Address:
             uri=uri,
             shown=shown,
             local_path=uri.removeprefix("file://") if is_local else None,
-            is_pickle=name == PICKLE_NAME,
+            is_pickle=is_pickle,
             md5=base64.b32decode(parent).hex() if _BASE32_MD5.fullmatch(parent) else None,
         )

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 import click
 
 from .. import supervisor
+from ..adapters import workloads
 from ..adapters.clusters import CLUSTERS, Local
-from ..adapters.flyte1.invocation import parse
 from ..agent import main
 from ..features.agent import SERVICES
 from ..launchers import LAUNCHERS
@@ -62,7 +62,7 @@ def command(task_command: tuple[str, ...], local_index: int | None, guard: bool,
     """Run as a pod's agent. Registering a task writes this command; nobody needs to type it."""
     job = JobRequest(**options)
     try:
-        invocation = parse(task_command)
+        invocation = workloads.choose(task_command)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     os.environ[supervisor.VARIABLE] = supervisor.GUARD if guard else job.launcher

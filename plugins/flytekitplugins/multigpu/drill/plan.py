@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..settings import platform
 from ..settings.job import JobRequest
 from ..settings.timeouts import Timeouts
-from ..tasks import local
+from ..tasks import local_job
 from ..tasks.supervised import SupervisedTask
 from .faults import SILENT_NODES, FaultName
 
@@ -69,7 +69,7 @@ def make(task: SupervisedTask, fault: FaultName, *, timeout: float, checkpoint_t
     if name and timeout < getattr(settings.timeouts, name):
         timeouts[name], shortened = timeout, (name, timeout)
     has_spare = own.pods > 1 if fault == "bad-node" else fault in _TAKING_A_POD and own.pods > own.min_pods
-    job = replace(local.as_local(own, spares=int(has_spare)), timeouts=Timeouts(**timeouts))
+    job = replace(local_job.as_local(own, spares=int(has_spare)), timeouts=Timeouts(**timeouts))
     if fault == "shrink":
         job = replace(job, layout="pytorch", max_pods=own.min_pods + 1)
     return Plan(task, fault, job, settings, shortened, checkpoint_timeout, to_end)

@@ -33,7 +33,7 @@ _STUB = 'echo $(env | grep ^HOROVOD_) >> "$0"'
 class HorovodLauncher(RankLauncher):
     required_packages: ClassVar[Mapping[str, str]] = {"Horovod": INSTALL_REMEDY}
     preloaded_modules = ("torch", "horovod.torch", "horovod.runner.launch", horovodrun.__name__)
-    task_modules = ("flytekitplugins.multigpu.tasks.safe_horovod", "flytekitplugins.multigpu.tasks.horovod_job")
+    task_modules = ("flytekitplugins.multigpu.tasks.safe_horovod",)
 
     def pod_environment(self, settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
         return defaults.thread_limit(settings, environ)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from .messages import Verdict
 
-# By name, so that the core imports no adapter. Plain tasks and commands need it too, and have no agent to be told by.
-_ADAPTER = "flytekitplugins.multigpu.adapters.flyte1.workload"
+# By name, so that the core imports no adapter.
+_CHOOSER = "flytekitplugins.multigpu.adapters.workloads"
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,10 @@ class Workload(abc.ABC):
     """The module whose `main(channel)` runs a rank, through `rank.entry.run`."""
     task_server_entry: ClassVar[str]
     """The module whose `main(channel)` loads the task once, and forks a pod's ranks."""
+    deck_name: ClassVar[str]
+    """The page in the output prefix that the engine's console shows."""
+    package: ClassVar[str]
+    """The SDK's distribution."""
 
     @abc.abstractmethod
     def names(self) -> tuple[str, str]:
@@ -50,6 +53,10 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def running_function(self) -> Callable[..., object] | None:
         """The function of the innermost task that this thread runs, if any."""
+
+    def local_path(self, value: object) -> str | None:
+        """Where a file or directory of the SDK's that is not path-like is on this machine, once it is fetched."""
+        return None
 
     @abc.abstractmethod
     def publish(self, output_prefix: str, verdict: Verdict, closing: str = "") -> None:
@@ -93,7 +100,6 @@ class Workload(abc.ABC):
         """Called in each fork of the fork server."""
 
 
-@functools.cache
 def workload() -> Workload:
-    found: Workload = importlib.import_module(_ADAPTER).WORKLOAD
+    found: Workload = importlib.import_module(_CHOOSER).current()
     return found

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ..protocol.failure import Failure
 from ..protocol.rank_messages import RankAssignment
+from ..protocol.workload import workload
 from ..storage.errors import Unavailable, outage_behind
 from ..system import frames
 from . import device_errors, exits, helper_deaths, lost_peers, out_of_memory, sigterm, unwinding
@@ -122,12 +123,14 @@ def _diagnose(failure: Failure, who: str, error: BaseException) -> Failure:
         or exits.describe_complaint(failure, who, error)
     ):
         # The user's code may have asked for another try, with a smaller batch say.
-        return replace(known, restartable=known.restartable or (failure.recoverable and failure.origin == "user"))
+        return replace(known, restartable=known.restartable or failure.restartable)
     if outage_behind(error) or any(isinstance(link, Unavailable) for link in chain(error)):
         remedy = "the blob store did not answer. Check that the pod can reach it."
         return replace(failure, remedy=remedy, recoverable=True, restartable=True)
+    if failure.remedy:
+        return failure
     if failure.origin == "system":
-        return replace(failure, remedy="flytekit failed outside the task's function. See the trace below.")
-    if failure.recoverable:
-        return replace(failure, remedy="set `retries` or raise `max_restarts` to try more often.", restartable=True)
+        return replace(failure, remedy=f"{workload().package} failed outside the task's function. See the trace below.")
+    if failure.restartable:
+        return replace(failure, remedy="set `retries` or raise `max_restarts` to try more often.")
     return replace(failure, remedy="fix the error in the trace below. Another try would only repeat it.")

@@ -38,6 +38,9 @@ class TaskRun(Protocol):
         """Holds the outputs back from the engine, and stores no error."""
 
     def as_plain_task(self, error: BaseException) -> Failure:
-        """What the engine would have stored, had the task's function raised `error`."""
+        """What the engine would have stored, had the task's function raised `error`.
+
+        It is `restartable` if the error asks for another try.
+        """
 
     def exit_handlers_ended(self) -> None: ...

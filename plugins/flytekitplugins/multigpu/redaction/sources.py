@@ -10,6 +10,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
+# Lists the variables that hold a Flyte 2 task's secrets.
+SECRET_NAMES_VARIABLE = "_FLYTE_MULTIGPU_HIDDEN"
+
 _MOST_FILES = 256
 _MAX_FILE_BYTES = 1024 * 1024  # Kubernetes' own limit for a secret.
 _USUAL_DIRECTORIES = ("/etc/secrets", "/etc/flyte/secrets")
@@ -37,8 +40,9 @@ def secret_values(environ: Mapping[str, str]) -> set[str]:
     prefixes = ("_FSEC_", *(value for name, value in settings if name == "env_prefix"))
     directories = {*_USUAL_DIRECTORIES, *(value for name, value in settings if name == "default_dir")}
     values = {_read(path) for root in directories for path in itertools.islice(_files(root), _MOST_FILES)}
+    named = environ.get(SECRET_NAMES_VARIABLE, "").split(",")
     for name, value in environ.items():
-        values |= {value} if name.startswith(prefixes) else credentials_in(name, value)
+        values |= {value} if name.startswith(prefixes) or name in named else credentials_in(name, value)
     return {value.strip() for value in values} - {""}
 
 

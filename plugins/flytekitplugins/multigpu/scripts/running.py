@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 
 from ..early_variables.rank import watch
+from ..protocol.workload import workload
 from . import finding, separation
 
 _MAIN_NAMES = ("__main__", "__mp_main__")
@@ -19,7 +20,8 @@ def run_script(path: str | os.PathLike[str], *args: object) -> None:
     """Runs a Python script in this process as `__main__`, as `torchrun path args` would in each of its ranks.
 
     A relative path is looked for beside the task's file, then from the bundle's root, then from the working directory.
-    A path-like argument, such as a FlyteFile, is passed as its local path, and any other as `str(arg)`.
+    A path-like argument, or one of Flyte's files or directories, is passed as its local path,
+    and any other as `str(arg)`.
     Returns when the script ends or exits with 0. Whatever else it raises passes through, a SystemExit included.
     Raises FileNotFoundError if there is no such script.
     """
@@ -46,7 +48,9 @@ def run_module(name: str, *args: object) -> None:
 
 
 def _as_text(argument: object) -> str:
-    return os.fsdecode(argument) if isinstance(argument, os.PathLike) else str(argument)
+    return (
+        os.fsdecode(argument) if isinstance(argument, os.PathLike) else workload().local_path(argument) or str(argument)
+    )
 
 
 def _run(argv: list[str], directory: str, load: Callable[[types.ModuleType], types.CodeType]) -> None:

@@ -14,6 +14,9 @@ AGENT_COMMAND = ("flyte-multigpu", "pod")
 # For `python -c`, which puts the working directory first on the import path, where a user's file could hide a library.
 RUN_CLI = "import sys; sys.path[:] = filter(None, sys.path); from flytekitplugins.multigpu.cli import main; main()"
 EXECUTE_COMMANDS = ("pyflyte-execute", "pyflyte-map-execute")
+FLYTE2_COMMAND = "a0"
+# As Flyte 2's torch plugin names it.
+COLLECTIVE_TIMEOUT_VARIABLE = "FLYTE_NCCL_COLLECTIVE_TIMEOUT_SEC"
 # What a pod needs after `shutdown` to store the verdict. With the default, that makes Kubernetes' own 30 s.
 VERDICT_TIME = 5
 MAX_PODS = 4096
@@ -49,6 +52,9 @@ class JobRequest:
     def pods(self) -> int:
         """How many pods can host ranks. An MPIJob's launcher comes on top."""
         return self.max_pods + self.spares
+
+    def launcher_command(self) -> list[str]:
+        return ["horovodrun", "--gloo"] if self.launcher == "horovod" else []
 
     def agent_command(self) -> list[str]:
         """Registered tasks keep these flags for good, so `cli/pod.py` may only ever add to them."""

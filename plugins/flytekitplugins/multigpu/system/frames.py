@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_MACHINERY = re.compile(r"[/\\](flytekit|flytekitplugins|torch|horovod|click)[/\\]")
+_MACHINERY = re.compile(r"[/\\](flyte|flytekit|flytekitplugins|torch|horovod|click)[/\\]")
 _OWN_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")

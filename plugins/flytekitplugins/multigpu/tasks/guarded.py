@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from flytekit.core.python_function_task import AsyncPythonFunctionTask
-from flytekit.extend import TaskPlugins
-
 from ..settings.job import JobRequest
+from . import sdks
 from .options import Default, Supervision
-from .supervised import SupervisedTask
 
 
 @dataclass(kw_only=True)
@@ -26,14 +22,10 @@ class Guarded(Supervision):
         return self._request("single")
 
 
-class AsyncGuardedTask(SupervisedTask, AsyncPythonFunctionTask[Any]):
-    """flytekit takes one class for each config, and wants an async one for a coroutine function."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        function: Callable[..., Any] | None = args[1] if args[1:] else kwargs.get("task_function")
-        if function is None or inspect.iscoroutinefunction(function):
-            return super().__new__(cls)
-        return SupervisedTask(*args, **kwargs)
+def __getattr__(name: str) -> Any:
+    if name != "AsyncGuardedTask":  # Tasks that earlier releases pickled look for it here.
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__package__}.supervised"), name)
 
 
-TaskPlugins.register_pythontask_plugin(Guarded, AsyncGuardedTask)
+sdks.offer_to_flytekit()

@@ -63,6 +63,12 @@ class HorovodJob(options.Supervision):
             return job
         return options.with_limit(job, "startup", self.elastic_timeout, "elastic_timeout")
 
+    def refuse_on_flyte2(self) -> None:
+        raise ValueError(
+            "HorovodJob is an MPIJob, whose pods need a `command`, and Flyte 2's SDK gives them none. "
+            "Use SafeHorovod(nnodes=..., nproc_per_node=...), which needs no launcher"
+        )
+
     def _refuse_what_cannot_work(self) -> None:
         for role, replica in (("worker", self.worker), ("launcher", self.launcher)):
             if not hasattr(replica, "restart_policy"):

@@ -7,9 +7,8 @@ import copy
 from flytekit import PodTemplate
 
 from ..adapters.kubeflow import variables
+from . import pod_needs
 
-# Istio's proxy cannot carry the ranks' random ports, and a classic sidecar keeps a finished pod Running.
-_ISTIO_INJECTION = "sidecar.istio.io/inject"
 # With `hostNetwork` the host name is the node's, and Flyte tells only a PyTorchJob's pods their names.
 _MPI_VARIABLES = {variables.POD_NAME: "metadata.name", variables.POD_NAMESPACE: "metadata.namespace"}
 
@@ -19,8 +18,7 @@ def template_for(layout: str, given: PodTemplate | None) -> PodTemplate:
     from kubernetes.client import V1Container, V1EnvVar, V1EnvVarSource, V1ObjectFieldSelector
 
     template = copy.deepcopy(given) or PodTemplate()
-    if _ISTIO_INJECTION not in (template.annotations or {}):
-        template.labels = {_ISTIO_INJECTION: "false", **(template.labels or {})}
+    pod_needs.keep_sidecar_out(template)
     if layout == "mpi":
         assert template.pod_spec is not None
         containers, name = template.pod_spec.containers, template.primary_container_name

@@ -1,21 +1,21 @@
 """The helper classes of the stock Kubeflow plugins, and the job policies under which a verdict can be read.
 
-Only attributes are read, so kfmpi's and kfpytorch's classes of the same names serve as well.
+Only attributes are read, so the stock plugins' classes of the same names serve as well.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
-
-from flyteidl.plugins.kubeflow import common_pb2, pytorch_pb2
-from flytekit import ImageSpec, Resources
-from google.protobuf.json_format import MessageToDict
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from ..settings.job import JobRequest
 from ..settings.platform import DEFAULT_MAX_RESTARTS
 from .options import whole_number
+
+if TYPE_CHECKING:
+    from flytekit import ImageSpec, Resources
 
 # The backstop for a finished job that Flyte still sees as running. Long enough for its pods' logs to be read.
 DEFAULT_TTL = 3600
@@ -24,16 +24,17 @@ DEFAULT_TTL = 3600
 DEFAULT_BACKOFF_LIMIT = 2**31 - 1
 
 
+# The values are those of both Flytes' messages.
 class RestartPolicy(Enum):
-    ALWAYS = common_pb2.RESTART_POLICY_ALWAYS
-    FAILURE = common_pb2.RESTART_POLICY_ON_FAILURE
-    NEVER = common_pb2.RESTART_POLICY_NEVER
+    ALWAYS = 2
+    FAILURE = 1
+    NEVER = 0
 
 
 class CleanPodPolicy(Enum):
-    NONE = common_pb2.CLEANPOD_POLICY_NONE
-    ALL = common_pb2.CLEANPOD_POLICY_ALL
-    RUNNING = common_pb2.CLEANPOD_POLICY_RUNNING
+    NONE = 0
+    ALL = 2
+    RUNNING = 1
 
 
 @dataclass
@@ -64,8 +65,8 @@ class Launcher(_Replica):
     """The pod of a `HorovodJob` that runs horovodrun and the coordinator. It has no GPUs."""
 
 
-def run_policy(job: JobRequest, given: Any) -> Any:
-    """Raises ValueError."""
+def run_policy(job: JobRequest, given: Any) -> dict[str, Any]:
+    """The fields of Flyte's message. Raises ValueError."""
     if given is not None and job.layout == "single":
         raise ValueError(
             "run_policy belongs to a Kubeflow job, and a task on one pod is an ordinary pod. "
@@ -75,6 +76,8 @@ def run_policy(job: JobRequest, given: Any) -> Any:
     if not hasattr(given, "clean_pod_policy"):
         raise ValueError(f"run_policy must be a RunPolicy, not {given!r}")
     clean = given.clean_pod_policy or CleanPodPolicy.RUNNING
+    if isinstance(clean, str):  # As Flyte 2's torch plugin has it.
+        clean = CleanPodPolicy.__members__.get(clean.upper(), clean)
     if not isinstance(clean, Enum):
         raise ValueError(f"clean_pod_policy must be a CleanPodPolicy, not {clean!r}")
 
@@ -84,12 +87,12 @@ def run_policy(job: JobRequest, given: Any) -> Any:
             raise ValueError(f"run_policy.{name} cannot be 0, which Flyte reads as no limit. Give it 1 or more")
         return default if value is None else whole_number(f"run_policy.{name}", value)
 
-    return common_pb2.RunPolicy(
-        clean_pod_policy=clean.value,
-        ttl_seconds_after_finished=number("ttl_seconds_after_finished", DEFAULT_TTL),
-        active_deadline_seconds=number("active_deadline_seconds", None),
-        backoff_limit=number("backoff_limit", DEFAULT_BACKOFF_LIMIT),
-    )
+    return {
+        "clean_pod_policy": clean.value,
+        "ttl_seconds_after_finished": number("ttl_seconds_after_finished", DEFAULT_TTL),
+        "active_deadline_seconds": number("active_deadline_seconds", None),
+        "backoff_limit": number("backoff_limit", DEFAULT_BACKOFF_LIMIT),
+    }
 
 
 def replica_spec(**fields: Any) -> dict[str, Any]:
@@ -97,8 +100,10 @@ def replica_spec(**fields: Any) -> dict[str, Any]:
     return {**fields, "common": fields}
 
 
-def pytorch_job(job: JobRequest, policy: Any) -> dict[str, Any]:
+def pytorch_job(job: JobRequest, policy: Any, pytorch_pb2: ModuleType) -> dict[str, Any]:
     """With an elastic config Flyte creates only workers, all alike. Their agents use none of its values."""
+    from google.protobuf.json_format import MessageToDict
+
     task = pytorch_pb2.DistributedPyTorchTrainingTask(
         worker_replicas=replica_spec(replicas=job.pods, restart_policy=RestartPolicy.FAILURE.value),
         elastic_config=pytorch_pb2.ElasticConfig(

@@ -10,16 +10,17 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
-from flytekit import PythonFunctionTask
 
+# flytekit takes an instance, and Flyte 2 a class.
 RESOLVER = f"{__name__}.resolver"
+RESOLVER_CLASS = f"{__name__}.Resolver"
 
-_held: dict[str, PythonFunctionTask[Any]] = {}
+_held: dict[str, Any] = {}
 
 
 class _SourceKeepingPickler(cloudpickle.Pickler):
@@ -37,7 +38,7 @@ class _SourceKeepingPickler(cloudpickle.Pickler):
 
 
 @contextlib.contextmanager
-def held(task: PythonFunctionTask[Any], file: Path) -> Iterator[None]:
+def held(task: Any, file: Path) -> Iterator[None]:
     """A fork that is made inside the block gets the very same task in place of `file`."""
     _held[str(file)] = task
     try:
@@ -46,9 +47,9 @@ def held(task: PythonFunctionTask[Any], file: Path) -> Iterator[None]:
         del _held[str(file)]
 
 
-def save(task: PythonFunctionTask[Any], file: Path) -> None:
+def save(task: Any, function: Callable[..., Any], file: Path) -> None:
     """Raises ValueError for a task that can be neither imported nor pickled."""
-    module_name, name = task.task_function.__module__, task.task_function.__name__
+    module_name, name = function.__module__, function.__name__
     module = sys.modules.get(module_name)
     root = _import_root(module_name, getattr(module, "__file__", None))
     path = [*sys.path, *([root] if root else [])]
@@ -76,7 +77,7 @@ def _import_root(module_name: str, file: str | None) -> str | None:
     return str(Path(*parts[: -len(names)])) if parts[-len(names) :] == names else None
 
 
-class _Resolver:
+class Resolver:
     def load_task(self, loader_args: list[str]) -> Any:
         if loader_args[0] in _held:
             return _held[loader_args[0]]
@@ -91,4 +92,4 @@ class _Resolver:
         return getattr(importlib.import_module(module_name), name)
 
 
-resolver = _Resolver()
+resolver = Resolver()

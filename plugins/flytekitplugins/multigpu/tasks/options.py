@@ -7,12 +7,15 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ..settings.job import MAX_COUNT, MAX_PODS, MAX_RANKS_PER_POD, JobRequest, NumaBinding, StartMethod
 from ..settings.platform import DEFAULT_MAX_RESTARTS, parse_numa_binding
 from ..settings.timeouts import Timeouts, to_seconds
 from ..settings.values import parse_names
+from . import sdks
+
+Scheduler = Literal["kubeflow", "jobset"]
 
 _CHECK_PATTERN = re.compile(r"[\w.:*?\[\]!-]+")
 
@@ -37,8 +40,22 @@ class Supervision:
     auto_resume: bool | None = None
     """Saves and resumes Transformers' Trainer and Lightning, and stores the commits of elastic Horovod."""
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        sdks.offer_to_flyte2(cls)
+
     def __post_init__(self) -> None:
         self.request()
+
+    def variables(self) -> dict[str, str]:
+        """What its fields add to the pods' environment. Raises ValueError."""
+        return {}
+
+    def refuse_on_flyte1(self) -> None:
+        """Raises ValueError for what only Flyte 2 can honour."""
+
+    def refuse_on_flyte2(self) -> None:
+        """Raises ValueError for what only Flyte 1 can honour."""
 
     def request(self) -> JobRequest:
         """Raises ValueError for a field that cannot be honoured."""
@@ -103,6 +120,16 @@ def ranks_per_pod(name: str, value: object) -> int | Literal["auto"]:
     if isinstance(value, str) and not value.strip().isdecimal():
         raise ValueError(f'{name} must be a number, or "auto" for one rank on each GPU, not {value!r}')
     return whole_number(name, value, most=MAX_RANKS_PER_POD)
+
+
+def check_scheduler(value: object) -> None:
+    if value not in get_args(Scheduler):
+        raise ValueError(f'scheduler must be "kubeflow" or "jobset", not {value!r}')
+
+
+def refuse_jobset(scheduler: Scheduler) -> None:
+    if scheduler == "jobset":
+        raise ValueError('scheduler="jobset" needs Flyte 2: Flyte 1\'s backend makes no JobSet. Remove it')
 
 
 class DefaultText(str):

@@ -68,6 +68,12 @@ class PyTorch(options.Supervision):
         self.restart_policy()
         return job
 
+    def refuse_on_flyte2(self) -> None:
+        raise ValueError(
+            "PyTorch takes flytekit's images and resources, which Flyte 2 cannot read. "
+            "Use ElasticTorch(nnodes=..., nproc_per_node=1), and give the TaskEnvironment those"
+        )
+
     def restart_policy(self) -> RestartPolicy:
         """Raises ValueError."""
         given = [replica.restart_policy for replica in (self.master, self.worker) if replica.restart_policy]

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from flytekit.extend import TaskPlugins
-
 from ..settings.job import JobRequest
-from . import kubeflow, options
-from .supervised import SupervisedTask
+from . import kubeflow, options, sdks
 
 
 @dataclass
@@ -28,6 +25,8 @@ class SafeHorovod(options.Supervision):
     start_method: str = options.DEFAULT_START_METHOD
     increase_shared_mem: bool = True
     run_policy: kubeflow.RunPolicy | None = None
+    scheduler: options.Scheduler = "kubeflow"
+    """What makes the pods of a job of several. "jobset" needs Flyte 2."""
 
     def request(self) -> JobRequest:
         job = self._request(
@@ -37,7 +36,11 @@ class SafeHorovod(options.Supervision):
             start_method=options.start_method(self.start_method),
         )
         kubeflow.run_policy(job, self.run_policy)
+        options.check_scheduler(self.scheduler)
         return job
 
+    def refuse_on_flyte1(self) -> None:
+        options.refuse_jobset(self.scheduler)
 
-TaskPlugins.register_pythontask_plugin(SafeHorovod, SupervisedTask)
+
+sdks.offer_to_flytekit()

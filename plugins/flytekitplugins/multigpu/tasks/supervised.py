@@ -6,28 +6,31 @@ import copy
 import dataclasses
 import hashlib
 import inspect
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from flyteidl.plugins.kubeflow import pytorch_pb2
 from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask, TaskMetadata
 from flytekit.configuration import SerializationSettings
 from flytekit.core.pod_template import PRIMARY_CONTAINER_DEFAULT_NAME
+from flytekit.core.python_function_task import AsyncPythonFunctionTask
 from flytekit.core.utils import _serialize_pod_spec
+from flytekit.extend import TaskPlugins
 from flytekit.models.literals import LiteralMap
 from flytekit.models.task import Container, K8sObjectMetadata, K8sPod
 
 from .. import supervisor
 from ..adapters.flyte1.task_use import OVERRIDE_MARK
-from ..settings.job import VERDICT_TIME, JobRequest
-from ..settings.timeouts import ResolvedTimeouts
-from . import inspection, job_pods, kubeflow, local, overrides
+from ..settings.job import JobRequest
+from . import inspection, job_pods, kubeflow, local, overrides, pod_needs
 from .command import SupervisedContainer, arrange
+from .elastic_torch import ElasticTorch
+from .guarded import Guarded
 from .options import Supervision
+from .safe_horovod import SafeHorovod
 
 _TASK_TYPES = {"single": "python-task", "pytorch": "pytorch", "mpi": "mpi"}
-_KUBERNETES_GRACE_PERIOD = 30
 
 
 class SupervisedTask(PythonFunctionTask[Any]):
@@ -52,6 +55,7 @@ class SupervisedTask(PythonFunctionTask[Any]):
     def _configure(self) -> None:
         """Sets all that follows from the config. Raises ValueError."""
         self.job: JobRequest = self.task_config.request()
+        self.task_config.refuse_on_flyte1()
         self._task_type = _TASK_TYPES[self.job.layout]
         self._task_type_version = 0 if self.job.layout == "single" else 1
         self.shared_memory = self._shared_memory_beside(self._declared_template)
@@ -60,7 +64,7 @@ class SupervisedTask(PythonFunctionTask[Any]):
     def _shared_memory_beside(self, template: PodTemplate | None) -> bool | str | None:
         if self._declared_memory or not getattr(self.task_config, "increase_shared_mem", False):
             return self._declared_memory
-        return None if _mounts_shared_memory(template) else True
+        return None if pod_needs.mounts_shared_memory(template) else True
 
     def variant(self, config: Supervision, template: PodTemplate | None) -> SupervisedTask:
         """The task for a node with this config, and with `template` in place of its own. It runs the same function."""
@@ -89,7 +93,7 @@ class SupervisedTask(PythonFunctionTask[Any]):
         return None
 
     def launcher_command(self) -> list[str]:
-        return ["horovodrun", "--gloo"] if self.job.launcher == "horovod" else []
+        return self.job.launcher_command()
 
     def get_command(self, settings: SerializationSettings) -> list[str]:
         plain = super().get_command(settings)
@@ -128,7 +132,7 @@ class SupervisedTask(PythonFunctionTask[Any]):
     def get_custom(self, settings: SerializationSettings) -> dict[str, Any] | None:
         if self.job.layout == "single":
             return None
-        return kubeflow.pytorch_job(self.job, self.task_config.run_policy)
+        return kubeflow.pytorch_job(self.job, self.task_config.run_policy, pytorch_pb2)
 
     def _is_supervised(self) -> bool:
         """A task that one of several ranks calls runs in that rank. A guarded process has no ranks to offer."""
@@ -160,17 +164,19 @@ class SupervisedTask(PythonFunctionTask[Any]):
         return local.to_values(self, ctx, self.dispatch_execute(ctx, local.to_literals(self, ctx, kwargs)))
 
 
-def _mounts_shared_memory(template: PodTemplate | None) -> bool:
-    if template is None or template.pod_spec is None:
-        return False
-    primary = [c for c in template.pod_spec.containers or [] if c.name == template.primary_container_name]
-    return any(mount.mount_path.rstrip("/") == "/dev/shm" for c in primary for mount in c.volume_mounts or [])
+class AsyncGuardedTask(SupervisedTask, AsyncPythonFunctionTask[Any]):
+    """flytekit takes one class for each config, and wants an async one for a coroutine function."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        function: Callable[..., Any] | None = args[1] if args[1:] else kwargs.get("task_function")
+        if function is None or inspect.iscoroutinefunction(function):
+            return super().__new__(cls)
+        return SupervisedTask(*args, **kwargs)
 
 
 def _with_grace_period(template: PodTemplate | None, job: JobRequest) -> PodTemplate | None:
     """A period that the user chose stays. A template is added only where Kubernetes' default is too short."""
-    needed = math.ceil(ResolvedTimeouts().overridden_by(job.timeouts).shutdown + VERDICT_TIME)
-    if needed <= _KUBERNETES_GRACE_PERIOD:
+    if (needed := pod_needs.longer_grace_period(job)) is None:
         return template
     template = copy.deepcopy(template) or PodTemplate()
     if template.pod_spec is not None and template.pod_spec.termination_grace_period_seconds is None:
@@ -178,4 +184,7 @@ def _with_grace_period(template: PodTemplate | None, job: JobRequest) -> PodTemp
     return template
 
 
+TaskPlugins.register_pythontask_plugin(ElasticTorch, SupervisedTask)
+TaskPlugins.register_pythontask_plugin(SafeHorovod, SupervisedTask)
+TaskPlugins.register_pythontask_plugin(Guarded, AsyncGuardedTask)
 overrides.install()

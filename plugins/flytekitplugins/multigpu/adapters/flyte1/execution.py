@@ -32,10 +32,11 @@ from ...rank.task_run import Execution
 from ...redaction import current_redactor
 from ...storage import blobs
 from ...system.child import Channel
-from . import async_exits, checkpoint, held_outputs, inputs, surroundings
+from ..shared import held_outputs
+from ..shared.transfers import Transfers
+from . import async_exits, checkpoint, inputs, surroundings, transfers
 from .file_types import FlyteFileTypes
 from .invocation import is_mapped
-from .transfers import Transfers
 
 _RESULT_FILES = ("outputs.pb", "futures.pb")
 
@@ -60,7 +61,8 @@ class FlytekitRun:
 
     def as_plain_task(self, error: BaseException) -> Failure:
         code = FlyteUserRuntimeException(error).error_code
-        return Failure(code, "", recoverable=isinstance(error, FlyteRecoverableException))
+        asks_for_retry = isinstance(error, FlyteRecoverableException)
+        return Failure(code, "", recoverable=asks_for_retry, restartable=asks_for_retry)
 
     def run(self, on_function_end: Callable[[], None]) -> Execution:
         self._on_return = on_function_end
@@ -68,7 +70,7 @@ class FlytekitRun:
         checkpoint.install(self._assignment, self._channel)
         self._hook_dispatch()
         self._hook_results()
-        self._transfers.hook_flytekit(self._on_upload)
+        transfers.hook_flytekit(self._transfers, self._on_upload)
         self._hook_tracebacks()
         logging.getLogger("flytekit").addFilter(self._is_worth_logging)
         name, *arguments = sys.argv = list(self._assignment.command)
@@ -254,4 +256,5 @@ def _as_failure(error: Any) -> Failure:
         detail=error.message,
         recoverable=error.kind == ContainerError.RECOVERABLE,
         origin="system" if error.origin == ExecutionError.SYSTEM else "user",
+        restartable=error.kind == ContainerError.RECOVERABLE and error.origin != ExecutionError.SYSTEM,
     )

@@ -11,6 +11,7 @@ from ...protocol.workload import CheckpointPrefixes
 from ...settings.job import EXECUTE_COMMANDS
 from ...settings.platform import RESUME_FROM
 from ...settings.values import variable
+from ..shared.words import after, option
 from .task_use import task_use
 
 _RUNTIME_PACKAGES = "_F_RUNTIME_PACKAGES"
@@ -24,18 +25,18 @@ def parse(command: Sequence[str]) -> Invocation:
     if start is None:
         raise ValueError(f"the command after `--` must run {' or '.join(EXECUTE_COMMANDS)}")
     task_command = fast_execute.command(rest[start:]) if fast_execute else rest[start:]
-    outputs, checkpoints = _option(task_command, "--output-prefix"), _option(task_command, "--checkpoint-path")
+    outputs, checkpoints = option(task_command, "--output-prefix"), option(task_command, "--checkpoint-path")
     if outputs is None:
         raise ValueError("the task's command has no --output-prefix")
-    previous = _option(task_command, "--prev-checkpoint")
-    module, function = _after(task_command, "task-module"), _after(task_command, "task-name")
+    previous = option(task_command, "--prev-checkpoint")
+    module, function = after(task_command, "task-module"), after(task_command, "task-name")
     name = ".".join(filter(None, [module, function]))
     return Invocation(
         tuple(task_command),
         outputs,
         launcher_command=tuple(rest[:start]),
         fast_execute=fast_execute,
-        raw_output_prefix=_option(task_command, "--raw-output-data-prefix"),
+        raw_output_prefix=option(task_command, "--raw-output-data-prefix"),
         checkpoints=checkpoint_prefixes(checkpoints, previous, outputs, name) if checkpoints else None,
         task_module=module,
         task_function=function,
@@ -59,14 +60,3 @@ def map_item() -> str:
     index = os.environ.get(os.environ.get("BATCH_JOB_ARRAY_INDEX_VAR_NAME", ""), "")
     offset = os.environ.get("BATCH_JOB_ARRAY_INDEX_OFFSET", "")
     return "+".join(filter(None, [offset, index]))
-
-
-def _after(words: Sequence[str], name: str) -> str | None:
-    return words[words.index(name) + 1] if name in words[:-1] else None
-
-
-def _option(task_command: Sequence[str], name: str) -> str | None:
-    """None where Flyte left it empty or unrendered."""
-    words = [part for word in task_command for part in (word.split("=", 1) if word[:2] == "--" else [word])]
-    value = _after(words, name) or ""
-    return None if value in ("", '""') or value.startswith("{{") else value

@@ -2,78 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from flytekit.core.data_persistence import FileAccessProvider
 
-from ...rank.raised import chain
-from ...sections import slow_section
-from ...settings.timeouts import ResolvedTimeouts
 from ...storage import blobs
-from ...storage.errors import StoreError, outage_behind
-from ...storage.outage import OUTAGE_TIMEOUT, Outage, ride_out, ride_out_async
-
-T = TypeVar("T")
-
-_STORES = ("s3://", "gs://", "abfs://", "abfss://")
+from ..shared.transfers import Transfers
 
 
-class Transfers:
-    def __init__(self, timeouts: ResolvedTimeouts) -> None:
-        self._timeouts = timeouts
+def hook_flytekit(transfers: Transfers, on_upload: Callable[[str, str], None]) -> None:
+    """`on_upload` gets the local path and the address, before each try of an upload."""
+    get, put = FileAccessProvider.get, FileAccessProvider._put
 
-    def hook_flytekit(self, on_upload: Callable[[str, str], None]) -> None:
-        """`on_upload` gets the local path and the address, before each try of an upload."""
-        get, put = FileAccessProvider.get, FileAccessProvider._put
+    async def download(access: FileAccessProvider, from_path: str, *args: Any, **kwargs: Any) -> Any:
+        return await transfers.insist_async(
+            "download a file", str(from_path), lambda: get(access, from_path, *args, **kwargs)
+        )
 
-        async def download(access: FileAccessProvider, from_path: str, *args: Any, **kwargs: Any) -> Any:
-            return await self.insist_async(
-                "download a file", str(from_path), lambda: get(access, from_path, *args, **kwargs)
-            )
+    async def upload(access: FileAccessProvider, from_path: str, to_path: str, *args: Any, **kwargs: Any) -> Any:
+        def try_once() -> Any:
+            if local := blobs.local_path(str(from_path)):
+                on_upload(str(local), str(to_path))
+            return put(access, from_path, to_path, *args, **kwargs)
 
-        async def upload(access: FileAccessProvider, from_path: str, to_path: str, *args: Any, **kwargs: Any) -> Any:
-            def try_once() -> Any:
-                if local := blobs.local_path(str(from_path)):
-                    on_upload(str(local), str(to_path))
-                return put(access, from_path, to_path, *args, **kwargs)
+        return await transfers.insist_async("upload a file", str(to_path), try_once)
 
-            return await self.insist_async("upload a file", str(to_path), try_once)
-
-        FileAccessProvider.get, FileAccessProvider._put = download, upload
-
-    def insist(self, purpose: str, uri: str, operation: Callable[[], T]) -> T:
-        """For an operation that raises StoreError, or any exception that an outage may be behind."""
-
-        def try_once() -> T:
-            with _outages_as_such():
-                return operation()
-
-        return ride_out(try_once, Outage(purpose, timeouts=self._timeouts), uri, _waiting)
-
-    async def insist_async(self, purpose: str, uri: str, operation: Callable[[], Awaitable[T]]) -> T:
-        async def try_once() -> T:
-            with _outages_as_such():
-                return await operation()
-
-        if not uri.startswith(_STORES):
-            return await operation()
-        return await ride_out_async(try_once, Outage(purpose, timeouts=self._timeouts), uri, _waiting)
-
-
-def _waiting() -> AbstractContextManager[Any]:
-    """Other ranks may wait for this one meanwhile, and that is no hang."""
-    return slow_section("waiting for the blob store", timeout=2 * OUTAGE_TIMEOUT)
-
-
-@contextlib.contextmanager
-def _outages_as_such() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        was_waited_out = any(isinstance(link, StoreError) for link in chain(error))
-        if not was_waited_out and (outage := outage_behind(error)):
-            raise outage from error
-        raise
+    FileAccessProvider.get, FileAccessProvider._put = download, upload

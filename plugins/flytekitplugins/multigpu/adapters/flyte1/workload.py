@@ -12,19 +12,19 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ...protocol.failure import Failure
-from ...protocol.messages import Verdict
-from ...protocol.workload import CheckpointPrefixes, Workload
-from ...storage import blobs, errors
+from ...protocol.workload import CheckpointPrefixes
+from ..shared.result_files import FlyteWorkload
 from .invocation import checkpoint_prefixes, is_mapped
 
 # flytekit reads its statsd settings from a section that it calls "secrets".
 _STATSD_VARIABLES = ("FLYTE_SECRETS_HOST", "FLYTE_SECRETS_PORT")
-_ERROR_FILE = "error.pb"
 
 
-class Flyte1(Workload):
+class Flyte1(FlyteWorkload):
     rank_entry = "flytekitplugins.multigpu.adapters.flyte1.rank"
     task_server_entry = "flytekitplugins.multigpu.adapters.flyte1.task_server"
+    deck_name = "deck.html"
+    package = "flytekit"
 
     def names(self) -> tuple[str, str]:
         return os.environ.get("FLYTE_INTERNAL_TASK_NAME", ""), os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", "")
@@ -37,25 +37,24 @@ class Flyte1(Workload):
                     return function
         return None
 
-    def publish(self, output_prefix: str, verdict: Verdict, closing: str = "") -> None:
-        # All survivors of a lost lead come here, and GCS takes one write a second to an object. So they read first.
-        if verdict.failure:
-            uri = blobs.join(output_prefix, _ERROR_FILE)
-            stored = _message_in(blobs.read_unless_refused(uri))
-            if not (stored.startswith(verdict.failure.text()) and stored.endswith(closing)):
-                blobs.write(uri, _error_document(verdict.failure, closing))
-            return
-        uri = blobs.join(output_prefix, verdict.outputs.file_name if verdict.outputs else "")
-        if verdict.outputs and blobs.read_unless_refused(uri) is None:
-            if (data := blobs.read(verdict.outputs.uri)) is None:
-                raise errors.Missing(f"the task's outputs are gone from {verdict.outputs.uri}")
-            blobs.write(uri, data)
-        self.withdraw(output_prefix)  # It would outrank the outputs.
+    def message_in(self, document: bytes) -> str:
+        from flyteidl.core.errors_pb2 import ErrorDocument
 
-    def withdraw(self, output_prefix: str) -> bool:
-        if is_there := blobs.read_unless_refused(uri := blobs.join(output_prefix, _ERROR_FILE)) is not None:
-            blobs.remove(uri)
-        return is_there
+        return str(ErrorDocument.FromString(document).error.message)
+
+    def error_document(self, failure: Failure, message: str) -> bytes:
+        from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
+        from flyteidl.core.execution_pb2 import ExecutionError
+
+        error = ContainerError(
+            code=failure.code,
+            message=message,
+            kind=ContainerError.RECOVERABLE if failure.recoverable else ContainerError.NON_RECOVERABLE,
+            origin=ExecutionError.SYSTEM if failure.origin == "system" else ExecutionError.USER,
+            worker=failure.pod,
+        )
+        error.timestamp.GetCurrentTime()
+        return bytes(ErrorDocument(error=error).SerializeToString())
 
     def store_settings(self) -> Hashable:
         settings: Hashable = _file_access().data_config
@@ -113,27 +112,6 @@ class Flyte1(Workload):
         """Or ranks would draw the same names, and overwrite each other's files."""
         if flytekit_random := sys.modules.get("flytekit.interfaces.random"):
             flytekit_random.random.seed()
-
-
-def _message_in(document: bytes | None) -> str:
-    from flyteidl.core.errors_pb2 import ErrorDocument
-
-    return str(ErrorDocument.FromString(document).error.message) if document else ""
-
-
-def _error_document(failure: Failure, closing: str) -> bytes:
-    from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
-    from flyteidl.core.execution_pb2 import ExecutionError
-
-    error = ContainerError(
-        code=failure.code,
-        message=f"{failure.text()}\n\n{closing}".rstrip(),
-        kind=ContainerError.RECOVERABLE if failure.recoverable else ContainerError.NON_RECOVERABLE,
-        origin=ExecutionError.SYSTEM if failure.origin == "system" else ExecutionError.USER,
-        worker=failure.pod,
-    )
-    error.timestamp.GetCurrentTime()
-    return bytes(ErrorDocument(error=error).SerializeToString())
 
 
 def _file_access() -> Any:

@@ -29,7 +29,7 @@ from ...system import open_files
 from ...system.child import Channel
 from ..core import records
 from ..core.datasets import DatasetsReturned
-from ..core.records import RankFolders, Upload
+from ..core.records import RankFolders, Stamp, Upload
 from .digests import digest_of
 
 _PLAIN = (int, float, str, bool, type(None), datetime.date, datetime.timedelta, enum.Enum)
@@ -86,15 +86,15 @@ class ReturnValue:
         if not is_plain:
             self._wait_for_writers(self._announce(outputs, output_types))
 
-    def uploading(self, path: str, uri: str) -> None:
-        """Called before each upload of the conversion."""
+    def uploading(self, path: str, uri: str, stamps: dict[str, Stamp] | None = None) -> None:
+        """Called before each upload of the conversion. `stamps` are for one that the task's function has made."""
         path = os.path.abspath(path)
         sandbox = self._types.drafts_directory()
         if path in self._positions or not Path(path).is_relative_to(sandbox):  # Otherwise a transformer's own draft.
             holders = [name for name, base in self._bases.items() if Path(path).is_relative_to(base)]
             base = max(holders, key=lambda name: len(self._bases[name]), default="")
             relative = os.path.relpath(path, self._bases[base]) if base else ""
-            position, stamps = self._positions.get(path, ""), records.take_stamps(path)
+            position, stamps = self._positions.get(path, ""), records.take_stamps(path) if stamps is None else stamps
             self._uploads[uri] = Upload(path, uri, os.path.isdir(path), position, base, relative, stamps)
 
     def record_uploads(self) -> ReturnedFiles | None:

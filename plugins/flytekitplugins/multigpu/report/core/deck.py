@@ -52,7 +52,7 @@ def page(report: Report) -> bytes:
 
 
 def beside(existing: bytes, report: Report) -> bytes:
-    """Adds a tab to flytekit's page, and changes none of its bytes. An earlier report there is replaced."""
+    """Adds a tab to the task's own page, and changes none of its bytes. An earlier report there is replaced."""
     theirs = _OURS.sub(b"", existing)
     if theirs.strip() in (b"", b"<!doctype html>"):
         return page(report)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...protocol import wire
+from ...protocol.workload import workload
 from ...storage import blobs
 from ...storage.errors import Changed, Refused, StoreError, Unsupported
 from . import accounts, counters, deck, model, wording
@@ -117,7 +118,7 @@ def _count(uri: str, report: model.Report, *, is_provisional: bool) -> None:
 
 
 def _write_deck(output_prefix: str, report: model.Report, *, unless_there: bool = False) -> None:
-    uri = blobs.join(output_prefix, model.DECK_NAME)
+    uri = blobs.join(output_prefix, workload().deck_name)
     existing = blobs.read(uri) or b""
     if not (unless_there and deck.has_report(existing)):
         blobs.write(uri, deck.beside(existing, report), "text/html")

@@ -15,9 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flytekit.core.base_task import PythonTask
-from flytekit.exceptions.user import FlyteUserRuntimeException
-
 _FICLONE = 0x40049409
 # Copies may take this share of the free space. The task needs the rest, and the kubelet evicts before none is left.
 _SHARE_OF_FREE_SPACE = 0.5
@@ -60,20 +57,6 @@ def link(source: Path, target: Path, uri: str) -> None:
     for path in _place(source, target, _link_file):
         if path.stat().st_nlink > 1:
             _links[_identity(path)] = _Link(uri, path, _state(path))
-
-
-def hook_last_check() -> None:
-    dispatch_execute = PythonTask.dispatch_execute
-
-    def dispatch_and_check(*args: Any, **kwargs: Any) -> Any:
-        outputs = dispatch_execute(*args, **kwargs)
-        try:
-            check_links()
-        except OSError as error:
-            raise FlyteUserRuntimeException(error) from error
-        return outputs
-
-    PythonTask.dispatch_execute = dispatch_and_check
 
 
 def check_links() -> None:

@@ -16,12 +16,12 @@ _BACKEND_READS = 2 * 2**20
 _ROUNDS_KEPT = 3
 
 
-def warn_if_large(size: int) -> None:
+def warn_if_large(size: int, file_class: str = "FlyteFile") -> None:
     if size > _BACKEND_READS:
         print(
             f"WARNING: The task's return value takes {size / 2**20:,.1f} MB, and Flyte's backend reads "
             f"{_BACKEND_READS >> 20} MB unless `storage.limits.maxDownloadMBs` is higher. If the task fails over "
-            "that, return a FlyteFile instead.",
+            f"that, return a {file_class} instead.",
             file=sys.stderr,
             flush=True,
         )

@@ -1,0 +1,1 @@
+"""The Workload of Flyte 2's SDK, `flyte`."""
