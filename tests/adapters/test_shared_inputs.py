@@ -11,7 +11,7 @@ import pytest
 from flytekit.types.directory import FlyteDirectory
 
 from flytekitplugins.multigpu.adapters.flyte1 import inputs, torch_inputs
-from flytekitplugins.multigpu.adapters.shared import input_copies
+from flytekitplugins.multigpu.adapters.shared import input_copies, pod_inputs
 
 
 class Pod:
@@ -38,7 +38,7 @@ def append_in_a_subprocess(file):
 
 
 def test_each_rank_has_its_own_copy_of_a_large_input_and_the_pod_keeps_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "MAX_KEPT_BYTES", 1)
+    monkeypatch.setattr(pod_inputs, "MAX_KEPT_BYTES", 1)
     pod = Pod(tmp_path, ranks=3)
     first = pod.fetch(0)
     append_in_a_subprocess(first)
