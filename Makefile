@@ -74,17 +74,10 @@ test-horovod-nccl: $(GPU_ENV)/bin/python
 		$(GPU_ENV)/bin/flyte-multigpu install-horovod --require-nccl --rebuild --cache-dir $(GPU_ENV)/cache $(ARGS)
 	$(GPU_ENV)/bin/python -c 'import horovod.torch as hvd; assert hvd.nccl_built() and hvd.cuda_built()'
 
-# About four hours. scale.py, failover.py and soak.py need root.
-FIGURES := build/figures.json
-BENCHMARKS = "peers.py --json $(FIGURES)" restart_time.py fast_execute.py checkpoints.py transfers.py \
-	coordinator.py simulate.py restarts.py bundle_race.py checks.py "hangs.py jobs" "hangs.py guard" drills.py \
-	$(if $(filter 0,$(shell id -u)),"scale.py --json $(FIGURES)" failover.py soak.py) "plot.py $(FIGURES) build/performance.png"
+# About an hour and a half. scale.py, failover.py and soak.py need root. ARGS can name some: see benchmarks/run.py.
 bench: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
-	$(BIN)/pip install --quiet matplotlib
-	mkdir -p build && rm -f $(FIGURES)
-	@failed=; for each in $(BENCHMARKS); do echo "==> $$each"; \
-		PLATFORM_TOOLS=$(CURDIR)/$(TOOLS)/bin $(BIN)/python benchmarks/$$each || failed="$$failed '$$each'"; done; \
-		test -z "$$failed" || { echo "Failed, or missed a target:$$failed"; exit 1; }
+	@$(QUIETLY) $(BIN)/pip install matplotlib
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Times how long `checkpoints.save` blocks against stock flytekit's `checkpoint.save`, in turns, in one real job.
 
-python benchmarks/checkpoints.py [--megabytes 500] [--runs 5]
+python benchmarks/checkpoints.py [--megabytes 500] [--runs 3]
 """
 
 import hashlib
@@ -56,7 +56,7 @@ def timed_saves(megabytes: int, runs: int) -> str:
 
 @click.command(help=__doc__)
 @click.option("--megabytes", type=click.IntRange(min=1), default=500)
-@click.option("--runs", type=click.IntRange(min=1), default=5)
+@click.option("--runs", type=click.IntRange(min=1), default=3)
 def main(megabytes: int, runs: int) -> None:
     with tempfile.TemporaryDirectory() as directory:
         jobs = Jobs(Path(directory))

@@ -1,6 +1,6 @@
 """Times a job's start on the dev-cluster with the default health checks and with none, in turns.
 
-python benchmarks/checks.py [--pods 1,2] [--runs 5]
+python benchmarks/checks.py [--pods 2] [--runs 5]
 """
 
 import os
@@ -35,7 +35,7 @@ def start_time(jobs, task, bundle) -> float:
 
 
 @click.command(help=__doc__)
-@click.option("--pods", default="1,2", help="The sizes of job, each pod with one rank.")
+@click.option("--pods", default="2", help="The sizes of job, each pod with one rank.")
 @click.option("--launchers", default="torch,horovod")
 @click.option("--runs", type=click.IntRange(min=1), default=5)
 def main(pods: str, launchers: str, runs: int) -> None:

@@ -101,7 +101,8 @@ class Job:
 def main(pods):
     job = Job(pods)
     click.echo(f"Forming {pods} pods: {job.cost_of(job.form):.2f} s")
-    click.echo(f"Training: {100 * sum(job.cost_of(job.second) for _ in range(30)) / 30:.1f}% of a core; target 10%")
+    training = sum(job.cost_of(job.second) for _ in range(30)) / 30
+    click.echo(f"Training: {100 * training:.1f}% of a core; target 10%")
     job.stalled_at, waiting, diagnosis = job.now, [], 0.0
     while job.verdict is None:
         waiting.append(job.cost_of(job.second))
@@ -113,6 +114,8 @@ def main(pods):
     click.echo(failure.summary)
     if failure.rank != CULPRIT:
         raise click.ClickException("That is the wrong rank.")
+    if max(training, sum(waiting) / len(waiting)) > 0.1 or diagnosis > 1:
+        raise click.ClickException("A target was missed.")
 
 
 if __name__ == "__main__":

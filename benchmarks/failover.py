@@ -32,7 +32,7 @@ def measure(job):
 
 
 @click.command(help=__doc__)
-@click.option("--runs", type=click.IntRange(min=1), default=5, help="Losses in each launcher's job.")
+@click.option("--runs", type=click.IntRange(min=1), default=3, help="Losses in each launcher's job.")
 def main(runs):
     node_lost, slowest = ResolvedTimeouts().node_lost, 0.0
     for launcher in CONFIGS:

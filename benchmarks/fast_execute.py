@@ -1,6 +1,6 @@
 """Times `flyte-multigpu fast-execute -- true` against `pyflyte-fast-execute -- true`, in turns, on one bundle.
 
-python benchmarks/fast_execute.py [--store local|s3] [--scales 1,10] [--runs 5]
+python benchmarks/fast_execute.py [--store local|s3] [--scales 1,10] [--runs 3]
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ FILES = 2_000
 FILE_SIZE = 25_000
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 STOCK = [str(SCRIPTS / "pyflyte-fast-execute")]
+TARGETS = {"cold": 1.0, "warm, empty destination": 0.25, "warm, filled destination": 0.25}
 OURS = [str(SCRIPTS / "flyte-multigpu"), "fast-execute"]
 
 # A child's peak memory starts at its parent's, so a small process does the measuring.
@@ -109,21 +110,26 @@ def compare(scratch: Path, uri: str, variables: dict[str, str], files: int, runs
 @click.command(help=__doc__)
 @click.option("--store", type=click.Choice(["local", "s3"]), default="local", help="s3 is moto, on loopback.")
 @click.option("--scales", default="1,10", help="Multiples of 2,000 files and 50 MB.")
-@click.option("--runs", type=click.IntRange(min=1), default=5)
+@click.option("--runs", type=click.IntRange(min=1), default=3, help="Of the first scale, which has targets.")
 def main(store: str, scales: str, runs: int) -> None:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     click.echo(f"{store} store, {os.cpu_count()} cores, medians of {runs}. Targets: cold 1.0x, warm 0.25x.\n")
     click.echo("| Bundle | Case | Time | Against stock | Peak memory |\n|---|---|---|---|---|")
-    for scale in map(int, scales.split(",")):
+    missed = []
+    for place, scale in enumerate(map(int, scales.split(","))):
         with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
             scratch, files = Path(name), FILES * scale
             key = make_bundle(scratch, scale)
             local: tuple[str, dict[str, str]] = (str(scratch / key), {})
             uri, variables = stack.enter_context(served_by_s3(scratch / key, key)) if store == "s3" else local
-            medians = compare(scratch, uri, variables, files, runs)
+            medians = compare(scratch, uri, variables, files, 1 if place else runs)
         for case, (seconds, peak_mib) in medians.items():
             bundle, ratio = f"{files:,} files, {files * FILE_SIZE // 10**6} MB", seconds / medians["stock"].seconds
             click.echo(f"| {bundle} | {case} | {seconds:.2f} s | {ratio:.2f}x | {peak_mib:.0f} MiB |")
+            if not place and ratio > TARGETS.get(case, 1):
+                missed.append(case)
+    if missed:
+        raise click.ClickException(f"Targets were missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """How well, how fast and at what cost hangs are caught.
 
 \b
-python benchmarks/hangs.py jobs [--count 100] [--parallel 6] [--kind KIND]... [--results FILE [--resume]]
+python benchmarks/hangs.py jobs [--count 100] [--parallel 3] [--kind KIND]... [--results FILE [--resume]]
 python benchmarks/hangs.py guard
 """
 
@@ -117,7 +117,7 @@ def main() -> None:
 
 @main.command()
 @click.option("--count", default=100, help="Of each: hangs and healthy jobs.")
-@click.option("--parallel", default=6, help="Jobs at once. More of them than cores load the CPU.")
+@click.option("--parallel", default=3, help="Jobs at once. More of them than cores load the CPU.")
 @click.option("--limit", default=2.0, help="The `hang` limit. Healthy phases last three times as long.")
 @click.option("--results", type=click.Path(path_type=Path), help="One line of JSON for each job.")
 @click.option("--resume", is_flag=True, help="Count the seeds in --results, instead of running them again.")

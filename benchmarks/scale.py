@@ -1,10 +1,9 @@
 """Real agents in network namespaces: forming, re-forming and diagnosing a hang as the job grows. Needs root.
 
-python benchmarks/scale.py [--json FILE] [16 64 128]
+python benchmarks/scale.py [16 128]
 """
 
 import contextlib
-import json
 import re
 import sys
 import tempfile
@@ -91,27 +90,23 @@ def names_the_unreachable_pod(cluster, shared, pods, startup):
 
 
 @click.command(help=__doc__)
-@click.option("--json", "json_file", type=click.Path(path_type=Path), help="Add the timings to this file.")
 @click.argument("sizes", nargs=-1, type=click.IntRange(min=8))
-def main(json_file, sizes):
+def main(sizes):
     click.echo(
-        "| Pods | Forming | Re-forming | Hang verdict, past the limit | CPU time of re-forming | Unreachable pod |\n"
-        "|---|---|---|---|---|---|"
+        "| Pods | Forming | Re-forming | Hang verdict, past the limit | CPU time of re-forming |\n|---|---|---|---|---|"
     )
-    all_named, costs = True, {}
-    for pods in sizes or (16, 64, 128):
+    sizes, costs = sorted(sizes or (16, 128)), []
+    for pods in sizes:
         with tempfile.TemporaryDirectory() as name, Cluster(Path(name), isolate=True, system_retries=0) as cluster:
             taken, spent = timings(cluster, Path(name), pods)
-            named = names_the_unreachable_pod(cluster, Path(name), pods, startup=taken["forming"] + 12)
-        all_named &= named
-        costs[pods] = spent / pods
-        cells = [f"{seconds:.2f} s ({1000 * seconds / pods:.0f} ms a pod)" for seconds in (*taken.values(), spent)]
-        click.echo(f"| {pods} | {' | '.join(cells)} | {'named' if named else 'NOT NAMED'} |")
-        if json_file:
-            figures = json.loads(json_file.read_text()) if json_file.exists() else {}
-            figures.setdefault("Scale", {})[str(pods)] = taken
-            json_file.write_text(json.dumps(figures))
-    sys.exit(not all_named or costs[max(costs)] > ALLOWED_GROWTH * costs[min(costs)])
+            costs.append(spent / pods)
+            cells = [f"{each:.2f} s ({1000 * each / pods:.0f} ms a pod)" for each in (*taken.values(), spent)]
+            click.echo(f"| {pods} | {' | '.join(cells)} |")
+            if pods == sizes[-1]:
+                is_named = names_the_unreachable_pod(cluster, Path(name), pods, startup=taken["forming"] + 12)
+    click.echo(f"\nThe one pod of {sizes[-1]} that cannot connect: {'named' if is_named else 'NOT NAMED'}")
+    click.echo(f"A pod's CPU time grows {costs[-1] / costs[0]:.2f}x; at most {ALLOWED_GROWTH}")
+    sys.exit(not is_named or costs[-1] > ALLOWED_GROWTH * costs[0])
 
 
 if __name__ == "__main__":

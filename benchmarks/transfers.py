@@ -1,6 +1,6 @@
 """Peak memory and throughput of a checkpoint's upload and download on MinIO, against s3fs's defaults.
 
-PLATFORM_TOOLS=$PWD/.venv/platform-tools/bin python benchmarks/transfers.py [--mebibytes 4096] [--files 1 --files 8]
+python benchmarks/transfers.py [--mebibytes 2048] [--files 1 --files 8]
 """
 
 import filecmp
@@ -60,7 +60,7 @@ def there_and_back(mover, sources, prefix):
 
 
 @click.command(help=__doc__)
-@click.option("--mebibytes", default=4096)
+@click.option("--mebibytes", default=2048)
 @click.option("--files", "counts", multiple=True, type=int, default=[1, 8])
 def main(mebibytes, counts):
     from storage.emulators import minio

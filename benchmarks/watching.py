@@ -8,7 +8,6 @@ Exits with 1 if a target is missed.
 """
 
 import contextlib
-import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,9 +18,11 @@ from contenders import Run, on_s3, store_option
 from figures import at_most, report
 
 RANKS, STEP, PARTS = 2, 0.01, 10
+# What a pod does once, after its ranks have started, is no cost of a step.
+SETTLING = 8
 PAIRS = {"ElasticTorch": "torchrun", "SafeHorovod": "horovodrun"}
 # At its default of 1 ms, Horovod's own thread takes more CPU time than the steps do.
-QUIET_HOROVOD = {"HOROVOD_CYCLE_TIME": "5"}
+QUIET_HOROVOD = {"HOROVOD_CYCLE_TIME": "25"}
 
 
 def cpu_seconds(pid):
@@ -29,23 +30,30 @@ def cpu_seconds(pid):
     return time.clock_gettime(~pid << 3 | 2)
 
 
-def cpu_for_each_step(jobs, steps):
-    """For each job, a series of samples: seconds of CPU for one step of one rank."""
+def cpu_for_each_step(run, first, steps):
+    """Seconds of a rank's CPU time for one step, in each of several parts of so many steps."""
+    size = max(1, steps // PARTS // run.wait_for("steps", 1)["count"]) * RANKS
+    run.wait_for("steps", first + PARTS * size)
+    parts = [run.events("steps")[first + part * size :][:size] for part in range(PARTS)]
+    return [sum(each["cpu"] for each in part) / sum(each["count"] for each in part) for part in parts]
 
-    def count(run):
-        return int.from_bytes((run.directory / "steps-0").read_bytes(), "little")
 
-    def read():
-        return [(count(run), sum(map(cpu_seconds, pids))) for run, pids in jobs]
-
-    readings = [read()]
-    for _ in range(PARTS):
-        time.sleep(steps * STEP / PARTS)
-        readings.append(read())
-    return [
-        [(cpu - cpu_before) / (done - before) / RANKS for (before, cpu_before), (done, cpu) in itertools.pairwise(job)]
-        for job in zip(*readings, strict=True)
-    ]
+def measure_steps(ours, bare, steps):
+    """What the launcher's processes take counts only in the watched job."""
+    with contextlib.ExitStack() as stack:
+        runs = {
+            title: stack.enter_context(Run(name, f"bare_steps.py {STEP} {place / 3}", 1, RANKS, **QUIET_HOROVOD))
+            for place, (title, name) in enumerate({bare: bare, ours: ours, f"{bare} again": bare}.items())
+        }
+        for run in runs.values():
+            run.wait_for_round(0)
+        time.sleep(SETTLING)
+        others = {each.pid for each in runs[ours].processes()} - {each["pid"] for each in runs[ours].events("running")}
+        firsts = {title: len(run.events("steps")) for title, run in runs.items()}
+        began, before = time.monotonic(), sum(map(cpu_seconds, others))
+        samples = {title: cpu_for_each_step(run, firsts[title], steps) for title, run in runs.items()}
+        cores = (sum(map(cpu_seconds, others)) - before) / (time.monotonic() - began)
+    return {**samples, ours: [cpu + cores * STEP / RANKS for cpu in samples[ours]]}, cores
 
 
 @click.group(help=__doc__)
@@ -55,7 +63,7 @@ def main(store):
 
 
 @main.command()
-@click.option("--steps", type=click.IntRange(min=100), default=2000, help="About as many are counted in each job.")
+@click.option("--steps", type=click.IntRange(min=100), default=2000, help="How many are counted in each job.")
 def steps(steps):
     """The CPU time that all of a pod's processes add to a step of 10 ms, as if the ranks had to wait for all of it.
 
@@ -64,19 +72,11 @@ def steps(steps):
     """
     with figures.table():
         for ours, bare in PAIRS.items():
-            with contextlib.ExitStack() as stack:
-                names = (bare, ours, bare)
-                runs = [stack.enter_context(Run(n, f"bare_steps.py {STEP}", 1, RANKS, **QUIET_HOROVOD)) for n in names]
-                for run in runs:
-                    run.wait_for_round(0)
-                time.sleep(5)  # What a pod does once, after its ranks have started, is no cost of a step.
-                jobs = [(run, [event["pid"] for event in run.events("running")]) for run in runs]
-                jobs[1] = (runs[1], [process.pid for process in runs[1].processes()])
-                unwatched, watched, control = cpu_for_each_step(jobs, steps)
-            samples = {ours: watched, bare: unwatched, f"{bare} again": control}
+            samples, cores = measure_steps(ours, bare, steps)
+            report("All processes but the ranks", "% of a core", {ours: [100 * cores]})
             report("CPU time of a step", "µs", {name: [1e6 * cpu for cpu in each] for name, each in samples.items()})
             ratios = {
-                name: [1 + (cpu - base) / STEP for cpu, base in zip(samples[name], unwatched, strict=True)]
+                name: [1 + (cpu - base) / STEP for cpu, base in zip(samples[name], samples[bare], strict=True)]
                 for name in (ours, f"{bare} again")
             }
             targets = {ours: at_most(1.01), f"{bare} again": figures.within(0.995, 1.005)}
@@ -90,7 +90,7 @@ def agent(minutes):
 
     def measure(run):
         run.wait_for_round(0)
-        time.sleep(5)
+        time.sleep(SETTLING)
         process, shares, sizes = psutil.Process(run.pods[0].pid), [], []
         for _ in range(minutes):
             before = cpu_seconds(process.pid)
