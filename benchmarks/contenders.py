@@ -1,10 +1,8 @@
 """How each contender starts a workload, and a run of one. Flyte's contenders run their container's real command."""
 
 import contextlib
-import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -16,9 +14,9 @@ from pathlib import Path
 import click
 import kit  # noqa: F401
 import psutil
+from observed_job import ObservedJob
 
 from devcluster.storage import BlobStore, S3Server
-from devcluster.waiting import TIME_SCALE
 from flytekitplugins.multigpu.explain.pods import pods_of
 from registration import import_task, pack, serialize
 from storage.emulators import minio_endpoint
@@ -84,7 +82,7 @@ def ours(name, options=""):
     def commands(directory, pods, ranks, script):
         config = f"{name}(nnodes={pods}, nproc_per_node={ranks}, max_restarts={RESTARTS}, {options})"
         imports = f"from flytekitplugins.multigpu import {name}, run_script"
-        return [container_command(directory, imports, config, f"run_script(*{script!r})")] * pods
+        return [container_command(directory, imports, config, f"run_script{tuple(script)!r}")] * pods
 
     return commands
 
@@ -157,15 +155,14 @@ CONTENDERS = {
 OPTIONAL_PEERS = [name for name in ("ft_launcher", "dlrover-run") if shutil.which(name, path=PATH)]
 
 
-class Run:
+class Run(ObservedJob):
     """Starts a contender's pods as processes on this machine, and ends them all on leaving.
 
     `script` is a file of workloads/, with its arguments.
     """
 
     def __init__(self, contender, script, pods=1, ranks=4, **variables):
-        self.name, self.world_size = contender, pods * ranks
-        self.directory = Path(tempfile.mkdtemp(prefix="bench-"))
+        super().__init__(contender, Path(tempfile.mkdtemp(prefix="bench-")), pods * ranks)
         for index in range(pods):
             (self.directory / f"pod-{index}").mkdir()
         commands = CONTENDERS[contender](self.directory, pods, ranks, script.split())
@@ -183,8 +180,6 @@ class Run:
             "BENCH_DIRECTORY": str(self.directory),
             "PET_RDZV_ENDPOINT": f"127.0.0.1:{free_port()}",
         }
-        (self.directory / "events").touch()
-        self._events, self._read = [], 0
         self.began = time.monotonic()
         with (self.directory / "log").open("a") as log:
             self.pods = [
@@ -222,43 +217,8 @@ class Run:
         store, prefix = storage_of(self.directory)
         return store.list(prefix)
 
-    def events(self, kind):
-        with (self.directory / "events").open("rb") as file:
-            file.seek(self._read)
-            for line in file.read().split(b"\n")[:-1]:
-                self._events.append(json.loads(line))
-                self._read += len(line) + 1
-        return [event for event in self._events if event["event"] == kind]
-
-    def wait_for(self, kind, count, timeout=120 * TIME_SCALE):
-        """The last of `count` such events."""
-        deadline = time.monotonic() + timeout
-        while True:
-            over = time.monotonic() > deadline or all(pod.poll() is not None for pod in self.pods)
-            if len(events := self.events(kind)) >= count:
-                return events[count - 1]
-            if over:
-                raise RuntimeError(f"{self.name} did not get to {kind!r}:\n{self.log()}")
-            time.sleep(0.1)
-
-    def wait_for_round(self, number):
-        """When the last rank of that round was running."""
-        return self.wait_for("running", (number + 1) * self.world_size)["time"]
-
-    def kill_a_rank(self):
-        (pid,) = [event["pid"] for event in self.events("running")[-self.world_size :] if event["rank"] == 1]
-        os.kill(pid, signal.SIGKILL)
-
-    def restart_times(self, crashes, after):
-        """From each SIGKILL until every rank runs again. It comes when they have run for `after` seconds."""
-        self.wait_for_round(0)
-        seconds = []
-        for crash in range(1, crashes + 1):
-            time.sleep(after)
-            killed = time.monotonic()
-            self.kill_a_rank()
-            seconds.append(self.wait_for_round(crash) - killed)
-        return seconds
+    def has_ended(self):
+        return all(pod.poll() is not None for pod in self.pods)
 
     def wait_for_exit(self):
         statuses, exited = [pod.wait() for pod in self.pods], time.monotonic()

@@ -46,6 +46,7 @@ TIMES = (
     Benchmark("steps", "watching.py steps"),
     Benchmark("peers", f"peers.py --json {SAMPLES}"),
     Benchmark("plot", f"plot.py {SAMPLES} build/bench/performance.png"),
+    Benchmark("flyte2", "flyte_versions.py"),
     Benchmark("checkpoints", "checkpoints.py"),
     Benchmark("transfers", "transfers.py"),
     Benchmark("fast-execute", "fast_execute.py"),

@@ -59,7 +59,6 @@ def main(crashes, interval, json_file, store):
         for crash in range(crashes):
             for run, part in zip(runs.values(), (0.4, 0.9), strict=True):
                 sleep_until(began + (crash + part) * interval)
-                run.wait_for_round(crash)
                 run.kill_a_rank()
         sleep_until(began + crashes * interval)
         for run in runs.values():
