@@ -126,7 +126,9 @@ class Cluster:
         self, template: Any, inputs: Any = None, env: Mapping[str, str] | None = None, plans: Plans | None = None
     ) -> Run:
         """As `start`, with flyteidl2's TaskTemplate and Inputs. The outcome has its Outputs."""
-        from devcluster.flyte2.action import Action, Inputs
+        from flyteidl2.task.common_pb2 import Inputs
+
+        from devcluster.flyte2.action import Action
 
         # No control plane answers there, but without an address the SDK would take its default, another host's.
         unanswered = self._resources.enter_context(socket.socket())

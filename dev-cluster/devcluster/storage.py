@@ -62,7 +62,8 @@ class BlobStore:
             self._files = fsspec.filesystem("file", auto_mkdir=True)
             return
         self.base, self._scheme = f"s3://{location.bucket}", "s3://"
-        from s3fs import S3FileSystem  # By name, since importing Flyte 2's storage registers another class for s3.
+        # By name, since importing Flyte 2's storage registers another class for s3.
+        from s3fs import S3FileSystem  # type: ignore[import-untyped]
 
         self._files = S3FileSystem(
             endpoint_url=location.url,

@@ -71,7 +71,7 @@ def one_at_a_time(seed, faults=25):
     return job
 
 
-def overlapping(seed, faults=25):
+def overlapping(seed, faults=25, kind=Job, configs=WITH_ROOM + WITHOUT_ROOM):
     """Faults come at any moment, also while the job starts and ends. It may fail, but only with the invariants kept."""
 
     async def scenario(job):
@@ -85,6 +85,6 @@ def overlapping(seed, faults=25):
         await job.finish()
 
     choices = random.Random(seed)
-    job = Job(choices.choice(WITH_ROOM + WITHOUT_ROOM), seed, is_rough=True, has_conditions=choices.random() < 0.95)
+    job = kind(choices.choice(configs), seed, is_rough=True, has_conditions=choices.random() < 0.95)
     job.run(scenario)
     return job

@@ -35,6 +35,8 @@ LEAD, VERDICT = (record_operations.uri(PREFIX, name) for name in ("lead.json", "
 class Job:
     """A broken invariant raises AssertionError out of `run`."""
 
+    holds_retries = False
+
     def __init__(self, config, seed=0, *, is_rough=False, has_conditions=True):
         """In a rough job, the store is now and then slow or loses an answer, and pods start late."""
         self.settings = resolve(config.request(), {})

@@ -207,7 +207,7 @@ class Container(Process):
             tree=None,
             spawner=None,
             storage=storage,
-            attempt_store=AttemptStore(storage, PREFIX, settings.timeouts.node_lost),
+            attempt_store=AttemptStore(storage, PREFIX, settings.timeouts.node_lost, holds_retries=job.holds_retries),
             exit_code=asyncio.get_running_loop().create_future(),
             listener=_Witness(self),
         )

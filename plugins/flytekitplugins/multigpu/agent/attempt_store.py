@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ..coordinator.election import CLAIM_TIMEOUT
 from ..coordinator.record import LeadRecord
+from ..coordinator.system_retries import without_system_retry
 from ..protocol import wire
 from ..protocol.messages import Note, Verdict
 from ..storage.errors import StoreError
@@ -23,7 +24,9 @@ T = TypeVar("T")
 class AttemptStore:
     """Every method raises StoreError. Those that "insist" first wait out an outage."""
 
-    def __init__(self, storage: Storage, output_prefix: str, node_lost: float) -> None:
+    def __init__(self, storage: Storage, output_prefix: str, node_lost: float, *, holds_retries: bool = False) -> None:
+        """`holds_retries` is whether the pods of a system retry come to these same records."""
+        self.holds_retries = holds_retries
         self._storage = storage
         self._output_prefix = output_prefix
         self._timeout = max(ANSWER_TIMEOUT, node_lost / 3)
@@ -78,12 +81,14 @@ class AttemptStore:
 
     async def propose(self, proposal: Verdict) -> Verdict:
         """Returns the final verdict that stands. One try, for a proposal that an outage would make stale."""
+        proposal = self._as_final(proposal)
         return _parse(Verdict, await self._storage.call("create", self.uri(VERDICT), _text(proposal))) or proposal
 
     async def settle(self, proposal: Verdict) -> Verdict:
         """Gives Flyte the file for the verdict that stands: `proposal`, unless both are final. Insists."""
         verdict = proposal
         if not proposal.is_provisional:
+            proposal = self._as_final(proposal)
             stored = await self._insist("store the verdict", "create", self.uri(VERDICT), _text(proposal))
             verdict = _parse(Verdict, stored) or proposal
         await self._insist("give Flyte the task's result", "publish", self._output_prefix, _text(verdict))
@@ -98,6 +103,9 @@ class AttemptStore:
         with contextlib.suppress(StoreError):
             return verdict.term is not None and (record := await self.lead()) is not None and record.term > verdict.term
         return False
+
+    def _as_final(self, proposal: Verdict) -> Verdict:
+        return without_system_retry(proposal) if self.holds_retries else proposal
 
     async def _insist(
         self, purpose: str, operation: Operation, uri: str, text: str, timeout: float = OPERATION_TIMEOUT

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from ..protocol.messages import Verdict
 from ..protocol.roster import Roster
 from ..protocol.wire import Message
 from .identity import Identity
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from .context import Pod
 
 # Flyte's names for a PyTorchJob's pod come first: with `hostNetwork` the host name is the node's.
-_NAME_VARIABLES = ("FLYTE_INTERNAL_WORKER_NAME", "_F_WN", "POD_NAME", "HOSTNAME")
+_NAME_VARIABLES = ("FLYTE_INTERNAL_WORKER_NAME", "_F_WN", "POD_NAME", "_F_PN", "HOSTNAME")
 
 
 class Cluster:
@@ -26,6 +27,8 @@ class Cluster:
     lead_index = 0
     """Of the pod that leads first."""
     any_pod_leads = False
+    replaces_pods = False
+    """Whether a pod can start again while the others stay."""
     can_resume = True
     """Whether new pods may come for the same attempt, after all were taken away."""
 
@@ -49,6 +52,10 @@ class Cluster:
 
     async def end_job(self, pod: Pod, lead: LeadRecord | None, silent_since: float) -> None:
         """In a pod that will exit with a verdict that no lead told it, for a job that this exit does not end."""
+
+    def exit_status(self, own: Identity, stored: Verdict) -> int:
+        """Of a pod that has the verdict."""
+        return 0
 
     def time_to_exit(self, pod: Pod) -> float:
         """For how many more seconds a pod that has the verdict must put off its clean exit."""

@@ -40,7 +40,8 @@ def exit_with(pod: Pod, stored: Verdict) -> None:
     else:
         log.error(f"The task failed with {stored.failure.code}: {stored.failure.headline()}")
     # Among several pods a failing exit would only restart the container, and hide the error.
-    code = 1 if stored.failure and pod.invocation.fails_on_error and pod.cluster.is_one_pod else 0
+    fails = stored.failure and pod.invocation.fails_on_error and pod.cluster.is_one_pod
+    code = 1 if fails else pod.cluster.exit_status(pod.identity, stored)
     if pod.exit_timing.verdict_at is None:
         pod.exit_timing.verdict_at = time.monotonic()
     if pod.cluster.time_to_exit(pod) <= 0 and not stored.is_provisional:

@@ -41,6 +41,7 @@ class Follower:
             time.monotonic(),
             may_lead=pod.cluster.any_pod_leads,
             first_lead=pod.name_of(pod.cluster.lead_index),
+            retries_in_attempt=pod.attempt_store.holds_retries,
         )
         self._joining: asyncio.Task[None] | None = None
         self._link: Link | None = None

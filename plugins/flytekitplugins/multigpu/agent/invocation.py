@@ -20,6 +20,8 @@ class Invocation:
     """None unless the task is found by importing a module."""
     task_function: str | None = None
     runtime_packages: tuple[str, ...] = ()
+    retries_in_attempt: bool = False
+    """Whether a system retry has the same prefixes, and no limit of the engine's."""
     fails_on_error: bool = False
     """Whether a failed task's only pod is to exit with 1."""
     agent_only_variables: tuple[str, ...] = ()

@@ -46,6 +46,8 @@ class Lead:
             pod.name_of,
             lease.succession if lease else None,
             any_pod_leads=pod.cluster.any_pod_leads,
+            replaces_pods=pod.cluster.replaces_pods,
+            retries_in_attempt=pod.attempt_store.holds_retries,
         )
         self._write_interval = write_interval(pod.settings.timeouts.node_lost)
         self._store_answered_at = time.monotonic()
@@ -96,10 +98,10 @@ class Lead:
             self._carry_out(self._coordinator.tick(time.monotonic()))
 
     async def _keep_renewing(self, lease: Lease) -> None:
-        """Shows pods that are cut off that the job goes on. No renewal waits for another request."""
+        """Shows pods that are cut off that the job goes on, and a retry how far it got. None waits for another."""
         while True:
             await asyncio.sleep(self._write_interval)
-            if lease.listener or self._has_news:
+            if lease.listener or self._has_news or self._pod.attempt_store.holds_retries:
                 self._tasks.start(self._unless_deposed(self._renew, lease))
 
     async def _renew(self, lease: Lease) -> None:

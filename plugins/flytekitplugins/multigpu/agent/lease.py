@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 from ..coordinator.record import Handover, LeadRecord, Succession
+from ..coordinator.system_retries import asks_for_system_retry
 from ..protocol.messages import Verdict
 from ..system import network
 from .context import Pod
@@ -72,9 +73,9 @@ class Lease:
 
     async def conclude(self, proposal: Verdict, handover: Handover, *, is_leaving: bool) -> Verdict:
         """Returns the verdict that stands, once Flyte has it. Through the record, so that a deposed lead has no say."""
-        store, failure = self._pod.attempt_store, proposal.failure
+        store = self._pod.attempt_store
         if self.succession:
-            if failure and failure.origin == "system" and failure.recoverable:
+            if asks_for_system_retry(proposal.failure):
                 proposal = replace(proposal, term=self.record.term)
             self._own(await store.close_term(replace(self._next(handover), has_left=is_leaving, verdict=proposal)))
         return await store.settle(proposal)

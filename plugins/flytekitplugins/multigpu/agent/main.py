@@ -107,7 +107,10 @@ def _assemble(job: JobRequest, invocation: Invocation, cluster: Cluster) -> tupl
     environment = {name: value for name, value in os.environ.items() if name not in invocation.agent_only_variables}
     spawner = Spawner(tree, {"PYTHONUNBUFFERED": "1", **environment})
     storage = Storage(spawner, Attempt(*invocation.checkpoints) if invocation.checkpoints else None)
-    attempt_store = AttemptStore(storage, invocation.output_prefix, settings.timeouts.node_lost)
+    holds_retries = invocation.retries_in_attempt and cluster.can_resume
+    attempt_store = AttemptStore(
+        storage, invocation.output_prefix, settings.timeouts.node_lost, holds_retries=holds_retries
+    )
     logs = _log_directory(settings, identity, directory)
     loop = asyncio.get_running_loop()
     pod = Pod(

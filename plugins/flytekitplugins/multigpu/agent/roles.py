@@ -19,7 +19,7 @@ async def take_part(pod: Pod, runner: RoundRunner) -> None:
     follower, lease = Follower(pod, runner), None
     if pod.identity.index == pod.cluster.lead_index:
         is_fenced = await _can_fence(pod)
-        if pod.cluster.is_one_pod and not is_fenced:
+        if pod.cluster.is_one_pod and not (is_fenced or pod.attempt_store.holds_retries):
             await _lead(pod, runner, None)
             return
         lease = Lease(pod, Succession() if is_fenced else None)
@@ -35,7 +35,8 @@ async def take_part(pod: Pod, runner: RoundRunner) -> None:
 
 
 async def _can_fence(pod: Pod) -> bool:
-    if not pod.cluster.can_resume or pod.settings.job.launcher == "single":  # A plain function may not be run twice.
+    # A plain function may not be run twice, except by Flyte's own retry.
+    if not pod.cluster.can_resume or (pod.settings.job.launcher == "single" and not pod.attempt_store.holds_retries):
         return False
     if not (is_fenced := await pod.attempt_store.can_fence()):
         log.warning(diagnoses.NO_SUCCESSOR)

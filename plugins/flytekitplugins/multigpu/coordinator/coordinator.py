@@ -23,6 +23,7 @@ from .record import Code, Handover, Succession
 from .restarts import RestartBudget
 from .round import CurrentRound, RoundState
 from .round_control import RoundControl
+from .system_retries import SystemRetries, asks_for_system_retry
 from .term import Term
 
 _SMALL_JOB = 32
@@ -43,8 +44,13 @@ class Coordinator:
         succession: Succession | None = None,
         *,
         any_pod_leads: bool = False,
+        replaces_pods: bool = True,
+        retries_in_attempt: bool = False,
     ) -> None:
-        """Without `succession` the attempt has no other lead, before or after. With it, rounds wait for `renewed`."""
+        """Without `succession` the attempt has no other lead, before or after. With it, rounds wait for `renewed`.
+
+        The switches are the Cluster's and the Invocation's of these names.
+        """
         is_fenced, succession = succession is not None, succession or Succession()
         handover = succession.handover
         self._settings = settings
@@ -58,6 +64,8 @@ class Coordinator:
         self._health_gate = HealthGate(settings, self.roster, succession.term, is_proven=lead.has_run)
         self._leftovers = Review(has_checkpoint=handover.restarts.has_checkpoint)
         self._budget = RestartBudget(settings, handover.restarts)
+        self._retries = SystemRetries(settings.system_retries, handover.relaunches)
+        self._bounds_retries = retries_in_attempt and is_fenced
         self._growth = Growth(settings, self.roster)
         self._predecessor = succession
         self._interruption: Failure | None = None
@@ -79,7 +87,11 @@ class Coordinator:
         self._add(now, lead)
         if reason := succession.loss or handover.interruption:
             self._actions.append(Diagnosed(reason))
-        if succession.loss:
+        if succession.loss and self._bounds_retries and not (replaces_pods or lead.has_run):
+            # All pods are new, so this is the system retry that the last lead had no time to count.
+            if not asks_for_system_retry(loss := self._retries.charge(succession.loss)):
+                self._conclude(now, loss)
+        elif succession.loss:
             self._restart_after(now, succession.loss)
 
     @property
@@ -100,6 +112,7 @@ class Coordinator:
             round(now - self._began, 1),
             self._code,
             tuple(index for index in self.roster.indexes if index not in self.roster.members),
+            self._retries.account,
         )
 
     def renewed(self, now: float, holds_until: float, stored: Handover) -> list[Action]:
@@ -262,18 +275,25 @@ class Coordinator:
         if isinstance(message, m.Progressed):
             self._on_checkpoint(now, round, message)
         elif isinstance(message, m.Resumed):
-            self._budget.resumed(message.step)
-            self._asks_for_checkpoints = True
+            self._on_resumed(message.step)
         elif isinstance(message, m.AskedForCheckpoint):
             self._asks_for_checkpoints = True
         else:
             self._control.handle(now, round, member, message)
 
+    def _on_resumed(self, step: int | None) -> None:
+        newest = self._budget.account.newest_step
+        self._budget.resumed(step)
+        self._asks_for_checkpoints = True
+        # A save on SIGTERM comes after the verdict, so only the next lead learns of it.
+        if self._budget.account.newest_step != newest and self._retries.progressed(step):
+            self._actions.append(Renew())
+
     def _on_checkpoint(self, now: float, round: CurrentRound, saved: m.Progressed) -> None:
         was_used = self._budget.used
         if not self._budget.saved(saved.step):
             return
-        if self._budget.used != was_used:
+        if self._retries.progressed(saved.step) or self._budget.used != was_used:
             self._actions.append(Renew())
         is_training = round.state is RoundState.RUNNING and not (round.failure or round.returned or round.awaiting)
         can_stop = is_training and saved.is_whole and self._asks_for_checkpoints
@@ -414,6 +434,7 @@ class Coordinator:
             return
         if failure:
             failure = failure.noting(*diagnoses.full_disks(self.roster.hosts()), *self._budget.history(failure))
+            failure = self._retries.charge(failure) if self._bounds_retries else failure
         self._verdict = m.Verdict(failure, outputs)
         self._forming = None
         self._actions.append(Store(self._verdict))

@@ -35,11 +35,21 @@ class Plan:
 class Election:
     """The lead counts as silent only while this pod's own reads and writes go through, and promptly."""
 
-    def __init__(self, timeouts: ResolvedTimeouts, index: int, now: float, *, may_lead: bool, first_lead: str) -> None:
+    def __init__(
+        self,
+        timeouts: ResolvedTimeouts,
+        index: int,
+        now: float,
+        *,
+        may_lead: bool,
+        first_lead: str,
+        retries_in_attempt: bool = False,
+    ) -> None:
         """`may_lead` is whether this pod can take the place of a lead with another index."""
         self._timeouts = timeouts
         self._index = index
         self._first_lead = first_lead
+        self._retries_in_attempt = retries_in_attempt
         self.may_lead = may_lead
         self.record: LeadRecord | None = None
         self._turn = _TURN * min(max(index, 0), _MOST_TURNS)
@@ -102,13 +112,14 @@ class Election:
 
     def _after_a_verdict(self, record: LeadRecord, verdict: Verdict) -> Plan:
         """Pods that have had the verdict exit with 0, which ends the job. So a pod resumes only on a sign that the job
-        was not ended: it replaces the lead, or the lead was taken away and nobody has deleted this pod since."""
+        was not ended: it replaces the lead, or the lead was taken away and nobody has deleted this pod since.
+        Where a retry stays within the attempt, the last is enough: this pod may be the retry's."""
         since, timeouts = self.silent_since + self._turn, self._timeouts
         if not verdict.is_provisional or (self._has_taken_part and (self.may_lead or not record.has_left)):
             return Plan(-math.inf, verdict)
         if self._replaces(record):
             return Plan(-math.inf, record.succession(""))
-        if self._has_taken_part or not record.has_left:
+        if self._has_taken_part or not (record.has_left or self._retries_in_attempt):
             return Plan(since + timeouts.node_lost, verdict)
         if self.may_lead:
             return Plan(since + timeouts.node_lost, record.succession(""))

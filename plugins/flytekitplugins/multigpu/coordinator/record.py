@@ -8,6 +8,7 @@ from ..protocol import diagnoses, wire
 from ..protocol.failure import Failure
 from ..protocol.messages import Verdict
 from .restarts import Restarts
+from .system_retries import Relaunches
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Handover:
     code: Code | None = None
     absent: tuple[int, ...] = ()
     """The pods for which a successor need not wait."""
+    relaunches: Relaunches = field(default_factory=Relaunches)
 
 
 @dataclass(frozen=True)

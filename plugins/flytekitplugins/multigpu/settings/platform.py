@@ -16,12 +16,15 @@ T = TypeVar("T")
 
 PREFIX = "FLYTE_MULTIGPU_"
 DEFAULT_MAX_RESTARTS = 3
+DEFAULT_SYSTEM_RETRIES = 3
 DEFAULT_CHECK_TIMEOUT = 120.0
 FORCE_REPORT_ONLY = f"{PREFIX}FORCE_REPORT_ONLY"
 RESUME_FROM = f"{PREFIX}RESUME_FROM"
+SYSTEM_RETRIES = f"{PREFIX}SYSTEM_RETRIES"
 VARIABLES = (
     FORCE_REPORT_ONLY,
     RESUME_FROM,
+    SYSTEM_RETRIES,
     *(f"{PREFIX}TIMEOUT_{name.upper()}" for name in TIMEOUT_NAMES),
     *(PREFIX + name for name in ("MAX_RESTARTS", "REPORT_ONLY", "START_METHOD", "LOG_DIR", "SCRATCH_DIR")),
     f"{PREFIX}EVENTS",
@@ -42,6 +45,8 @@ class Settings:
     max_restarts: int = DEFAULT_MAX_RESTARTS
     max_restarts_is_total: bool = False
     """Where someone chose the number. Otherwise it counts restarts in a row without progress."""
+    system_retries: int = DEFAULT_SYSTEM_RETRIES
+    """In a row without progress, where they stay within the attempt."""
     report_only: bool = False
     start_method: StartMethod = "forkserver"
     skip_checks: tuple[str, ...] = ()
@@ -82,6 +87,7 @@ def resolve(job: JobRequest, environ: Mapping[str, str]) -> Settings:
         timeouts=ResolvedTimeouts().overridden_by(_platform_timeouts(environ)).overridden_by(job.timeouts),
         max_restarts=max_restarts,
         max_restarts_is_total=job.max_restarts is not None or _read(environ, "MAX_RESTARTS", parse_count) is not None,
+        system_retries=choose(None, "SYSTEM_RETRIES", parse_count, DEFAULT_SYSTEM_RETRIES),
         report_only=forces_report_only(environ) or report_only,
         start_method=choose(job.start_method, "START_METHOD", _parse_start_method, "forkserver"),
         skip_checks=choose(job.skip_checks, "SKIP_CHECKS", parse_names, ()),

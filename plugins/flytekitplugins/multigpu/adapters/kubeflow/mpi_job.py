@@ -31,6 +31,7 @@ _REMOVAL_TIMEOUT = 120.0
 class MpiJob(Cluster):
     is_one_pod = False
     lead_index = -1
+    replaces_pods = True
 
     def identify(self, environ: Mapping[str, str]) -> Identity:
         # Only the best name counts: with `hostNetwork` the others are the node's, which may end in "-worker-7".

@@ -38,6 +38,7 @@ class AllPresent(Message):
 class PyTorchJob(Cluster):
     is_one_pod = False
     any_pod_leads = True
+    replaces_pods = True
 
     def __init__(self) -> None:
         self._cannot_tie = False
