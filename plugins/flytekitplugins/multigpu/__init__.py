@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .sections import slow_section as slow_section
     from .settings.timeouts import Timeouts as Timeouts
     from .tasks.elastic_torch import ElasticTorch as ElasticTorch
+    from .tasks.flyte2_image import multigpu_flyte2_image as multigpu_flyte2_image
     from .tasks.guarded import Guarded as Guarded
     from .tasks.horovod_job import HorovodJob as HorovodJob
     from .tasks.image import multigpu_image as multigpu_image
@@ -40,6 +41,7 @@ _HOMES = {
     "SafeHorovod": "tasks.safe_horovod",
     "Timeouts": "settings.timeouts",
     "Worker": "tasks.kubeflow",
+    "multigpu_flyte2_image": "tasks.flyte2_image",
     "multigpu_image": "tasks.image",
     "run_module": "scripts.running",
     "run_script": "scripts.running",

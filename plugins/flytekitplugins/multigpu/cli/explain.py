@@ -26,7 +26,7 @@ def command(file: Path, task: str, pod_template: Path | None, strict: bool, as_j
     Imports FILE. Contacts no cluster and builds no image. FLYTE_MULTIGPU_* variables in this shell stand in for the
     platform's.
     """
-    # These load flytekit, which `flyte-multigpu --help` should not wait for.
+    # These load protobuf, which `flyte-multigpu --help` should not wait for.
     from ..explain.explanation import explain
     from ..explain.loading import CannotExplain, load_task
 

@@ -8,23 +8,23 @@ import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
 from .. import variables as all_variables
 from ..settings import platform
-from ..settings.job import JobRequest
+from ..settings.job import FLYTE2_COMMAND, JobRequest
 from ..settings.values import format_duration
 from ..system.wording import aligned
-from ..tasks.supervised import SupervisedTask
 from . import advice
 from .fault_times import FaultTime, fault_times, worst_case
-from .loading import CannotExplain, image_specs, template_of
+from .loading import CannotExplain, serialize
 from .pods import Json, Pods, base_container, custom_of, pods_of, variables_of
 from .sources import Setting, Variables, settings_in_force
 
 JSON_VERSION = 1
-_KINDS = {"single": "a plain pod", "pytorch": "a PyTorchJob", "mpi": "an MPIJob"}
+_KINDS = {"single": "a plain pod", "pytorch": "a PyTorchJob", "mpi": "an MPIJob", "jobset": "a JobSet"}
 _WIDTH = 116
 
 
@@ -86,14 +86,14 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(task: SupervisedTask, environ: Mapping[str, str], base: Json | None = None) -> Explanation:
+def explain(task: Any, environ: Mapping[str, str], base: Json | None = None) -> Explanation:
     """`environ` and `base`, a PodTemplate's pod spec, stand in for the cluster. Raises CannotExplain."""
-    template = template_of(task)
+    template, config, image_variables = serialize(task)
     pods = pods_of(template, base)
-    image = next((spec for spec in image_specs(task) if spec.image_name() == pods[0].container["image"]), None)
+    in_image = image_variables.get(pods[0].container["image"], {})
     variables = Variables(
         [
-            ("the image", {name: _unquoted(text) for name, text in ((image and image.env) or {}).items()}),
+            ("the image", {name: _unquoted(text) for name, text in in_image.items()}),
             ("this shell", environ),
             ("the PodTemplate", variables_of(base_container(base or {}))),
             ("the task's environment", variables_of(pods_of(template)[0].container)),
@@ -106,7 +106,7 @@ def explain(task: SupervisedTask, environ: Mapping[str, str], base: Json | None 
     custom = custom_of(template)
     return Explanation(
         task=task.name,
-        config=type(task.task_config).__name__,
+        config=type(config).__name__,
         task_type=template.type,
         job=task.job,
         pods=pods,
@@ -116,14 +116,14 @@ def explain(task: SupervisedTask, environ: Mapping[str, str], base: Json | None 
         worst_case=worst_case(settings),
         restarts_are_total=settings.max_restarts_is_total or not settings.max_restarts,
         warnings=[
-            *advice.warnings(template, pods, settings, task.task_config),
+            *advice.warnings(template, pods, settings, config),
             *all_variables.problems(variables.values),
         ],
     )
 
 
 def _unquoted(text: object) -> str:
-    """An ImageSpec's values are written as a Dockerfile reads them."""
+    """An image's values are written as a Dockerfile reads them."""
     quoted = re.fullmatch(r'"(.*)"', str(text))
     return re.sub(r"\\(.)", r"\1", quoted[1]) if quoted else str(text)
 
@@ -170,7 +170,7 @@ def _command(words: Sequence[str]) -> str:
     """A line for each program."""
     steps: list[list[str]] = []
     for word in words:
-        if not steps or word in ("pyflyte-fast-execute", "horovodrun", "pyflyte-execute"):
+        if not steps or word in ("pyflyte-fast-execute", "horovodrun", "pyflyte-execute", FLYTE2_COMMAND):
             steps.append([])
         steps[-1].append(word if re.fullmatch(r"\{\{\.\w+\}\}|<.*>", word) else shlex.quote(word))
     wrapper = textwrap.TextWrapper(_WIDTH - 13, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)

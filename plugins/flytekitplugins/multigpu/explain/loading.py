@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 import traceback
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-from flytekit import ImageSpec
-from flytekit.configuration import FastSerializationSettings, Image, ImageConfig, SerializationSettings
-from flytekit.tools.translator import get_serializable
-
+from ..settings.job import JobRequest
 from ..system.wording import describe_error
-from ..tasks.supervised import SupervisedTask
+from .serialized import Serialized
 
 
 class CannotExplain(Exception):
     """The message gives the cause and the remedy."""
 
 
-def load_task(file: Path, name: str) -> SupervisedTask:
-    """Imports `file` as `pyflyte run` does. Raises CannotExplain."""
+def load_task(file: Path, name: str) -> Any:
+    """Imports `file` as `pyflyte run` does. The task may be of either SDK. Raises CannotExplain."""
     given, file = file, file.resolve()
     if file.suffix != ".py":
         raise CannotExplain(f"{file} is not a Python file.")
@@ -36,11 +33,12 @@ def load_task(file: Path, name: str) -> SupervisedTask:
     if Path(getattr(module, "__file__", None) or "").resolve() != file:
         raise CannotExplain(f"The name {module_name!r} belongs to another module. Rename {file.name}.")
     entity = getattr(module, name, None)
-    if isinstance(entity, SupervisedTask):
+    if _is_supervised(entity):
         return entity
     fault = f"{file.name} has no {name!r}" if entity is None else f"{name} is not a task with a config of this package"
-    tasks = [key for key, value in vars(module).items() if isinstance(value, SupervisedTask)]
-    remedy = f"Choose from: {', '.join(tasks)}" if tasks else "Give it one, as in @task(task_config=Guarded())"
+    tasks = [key for key, value in vars(module).items() if _is_supervised(value)]
+    example = "TaskEnvironment(plugin_config=Guarded())" if is_flyte2(entity) else "@task(task_config=Guarded())"
+    remedy = f"Choose from: {', '.join(tasks)}" if tasks else f"Give it one, as in {example}"
     raise CannotExplain(f"{fault}. {remedy}.")
 
 
@@ -53,30 +51,20 @@ def _import_failure(file: Path, error: BaseException) -> str:
     return f"{text.rstrip('.')}."
 
 
-def image_specs(task: SupervisedTask) -> list[ImageSpec]:
-    config: Any = task.task_config
-    holders = [getattr(config, role, None) for role in ("worker", "launcher", "master")]
-    if task.pod_template and task.pod_template.pod_spec:
-        holders += task.pod_template.pod_spec.containers
-    images = [task.container_image, *(getattr(holder, "image", None) for holder in holders)]
-    return [image for image in images if isinstance(image, ImageSpec)]
+def is_flyte2(task: Any) -> bool:
+    return hasattr(task, "plugin_config")
 
 
-class _EveryImage(ImageConfig):
-    """Has an answer for each name, because flytekit builds an ImageSpec that it does not find here."""
+def serialize(task: Any) -> Serialized:
+    """Imports only the task's own SDK."""
+    if is_flyte2(task):
+        from . import flyte2
 
-    def find_image(self, name: str) -> Image:
-        return super().find_image(name) or Image(name, f"<{name} image>", "latest")
+        return flyte2.serialize(task)
+    from . import flyte1
+
+    return flyte1.serialize(task)
 
 
-def template_of(task: SupervisedTask) -> Any:
-    """flyteidl's TaskTemplate, as fast registration writes it."""
-    images = [Image(spec.id, *spec.image_name().rsplit(":", 1)) for spec in image_specs(task)]
-    settings = SerializationSettings(
-        image_config=_EveryImage(Image("default", "<default image>", "latest"), images),
-        project="project",
-        domain="domain",
-        version="version",
-        fast_serialization_settings=FastSerializationSettings(True, ".", "<code bundle>"),
-    )
-    return get_serializable(OrderedDict(), settings, task).template.to_flyte_idl()
+def _is_supervised(entity: object) -> bool:
+    return isinstance(inspect.getattr_static(entity, "job", None), JobRequest)

@@ -55,6 +55,8 @@ def pods_of(template: Any, base: Json | None = None) -> list[Pods]:
     spec = _laid_over(base, spec, name) if base else spec
     if template.extended_resources.HasField("shared_memory"):
         _add_shared_memory(spec, name, template.extended_resources.shared_memory)
+    if template.type == "clustered-task":
+        return [Pods("worker", int(template.custom["replicas"]), {**spec, "restartPolicy": "Never"}, name)]
     if (custom := custom_of(template)) is None:
         return [Pods("pod", 1, {**spec, "restartPolicy": "Never"}, name)]
     replicas = {"worker": custom.worker_replicas}

@@ -96,7 +96,7 @@ def classify(error: BaseException) -> StoreError:
 
 
 def outage_behind(error: BaseException) -> Unavailable | None:
-    """For any exception, flytekit's or the user's: the outage that caused it, if a remote store's library met one.
+    """For any exception, the SDK's or the user's: the outage that caused it, if a remote store's library met one.
 
     It looks past a refusal or a missing object, since flytekit answers a failed read with an anonymous one.
     """
@@ -107,7 +107,15 @@ def outage_behind(error: BaseException) -> Unavailable | None:
         is_from_a_store = any(name.partition(".")[0] in _STORE_LIBRARIES for name in modules)
         if is_from_a_store and isinstance(found := _from_the_network(link), Unavailable):
             return found
+        if _is_one_of(link, {"obstore.GenericError"}) and _is_obstores_outage(str(link)):
+            return Unavailable(_describe(link))
     return None
+
+
+def _is_obstores_outage(text: str) -> bool:
+    """Flyte 2's transfers go through obstore, which has one class for these and gives the status only as text."""
+    status = re.search(r"status code: (\d{3})", text)
+    return for_status(int(status[1])) is Unavailable if status else "HTTP error" in text
 
 
 def _from_the_network(error: BaseException) -> StoreError | None:

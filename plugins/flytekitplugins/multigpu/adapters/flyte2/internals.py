@@ -205,6 +205,10 @@ async def returned_value(task: Any, outputs: bytes) -> Any:
     return await convert.convert_outputs_to_native(task.native_interface, message)
 
 
+def image_variables(image: flyte.Image) -> dict[str, str]:
+    return {name: value for layer in image._layers for name, value in getattr(layer, "env_vars", ())}
+
+
 def _parsed(command: Sequence[str]) -> Any:
     return runtime.main.make_context(command[0], list(command[1:]))
 

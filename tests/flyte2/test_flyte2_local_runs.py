@@ -1,0 +1,76 @@
+"""`flyte run --local` and `flyte.run`, as a user starts them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAM = """
+import json, os, flyte, flyte.errors
+from flytekitplugins.multigpu import ElasticTorch, Guarded
+
+ranks = flyte.TaskEnvironment("ranks", plugin_config=ElasticTorch(nproc_per_node=2), env_vars={"GIVEN": "yes"})
+guarded = flyte.TaskEnvironment("guarded", plugin_config=Guarded())
+plain = flyte.TaskEnvironment("plain")
+
+@plain.task
+def double(n: int) -> int:
+    return 2 * n
+
+@ranks.task(retries=1)
+def resumes() -> tuple[str, str]:
+    if (found := flyte.ctx().checkpoint.load_sync()) is None:
+        flyte.ctx().checkpoint.save_sync(b"saved")
+        raise ValueError("first try")
+    return found.read_text(), " ".join([os.environ["WORLD_SIZE"], os.environ["GIVEN"], flyte.ctx().mode])
+
+@ranks.task(retries=3)
+def calls_a_task() -> int:
+    return double.forward(1) + double(1)
+
+@guarded.task
+def parent(n: int) -> int:
+    return double(n)
+
+@plain.task
+async def main() -> str:
+    try:
+        await calls_a_task.aio()
+    except flyte.errors.RuntimeUserError as error:
+        refusal = str(error)
+    return json.dumps([await resumes.aio(), await parent.aio(n=4), refusal])
+
+if __name__ == "__main__":
+    flyte.init()
+    print("RESULT", flyte.run(main).outputs()[0])
+"""
+
+
+def run(command, folder, tmp_path):
+    variables = {**os.environ, "HOME": str(tmp_path), "COLUMNS": "200", "NO_COLOR": "1"}
+    done = subprocess.run(command, cwd=folder, env=variables, text=True, capture_output=True, timeout=280)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    return done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_a_script_with_retries_and_child_tasks(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    output = run([sys.executable, "program.py"], tmp_path, tmp_path)
+    resumed, doubled, refusal = json.loads(re.search("RESULT (.*)", output)[1])
+    assert (resumed, doubled) == (["saved", "2 yes local"], 8)
+    assert re.search(r"rank \d on pod .*A rank cannot call a task.*\n  at .*program.py:\d+, in calls_a_task", refusal)
+    assert output.count("The report of ranks.calls_a_task") == 1
+
+
+@pytest.mark.slow
+def test_the_example(tmp_path):
+    command = [Path(sys.executable).with_name("flyte"), "run", "--local", "flyte2_ddp.py", "main"]
+    output = run(command, Path(__file__).parents[2] / "examples", tmp_path)
+    assert "a world of 4" in output
+    assert float(re.search(r"o0=([\d.]+)", output)[1]) > 0.9
