@@ -78,7 +78,7 @@ def command_in(folder, *loader):
     return [
         *("a0", "--inputs", str(folder / "inputs.pb"), "--outputs-path", str(folder / "out"), "--version", "1"),
         *("--raw-data-path", str(folder / "raw"), "--run-base-dir", str(folder), "--name", "a0", "--run-name", "run"),
-        *("--project", "p", "--domain", "d", "--org", "o", *loader),
+        *("--project", "p", "--domain", "d", "--org", "o", "--checkpoint-path", str(folder / "saved"), *loader),
     ]
 
 

@@ -163,7 +163,7 @@ def test_what_cannot_work_is_refused(reason):
 
 
 def layers_of(image):
-    return "\n".join(map(repr, image._layers))
+    return "\n".join(str(vars(layer)) for layer in image._layers)
 
 
 def test_the_image(tmp_path):
