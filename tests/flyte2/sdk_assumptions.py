@@ -154,7 +154,7 @@ def test_the_background_loop_stops_and_comes_back_in_each_process():
     async def answer():
         return 42
 
-    internals.stop_background_loop()
+    internals.prepare_to_fork()
     assert "flyte_syncify" not in [thread.name for thread in threading.enumerate()]
     assert (in_a_fork(answer), answer(), in_a_fork(answer)) == (42, 42, 42)
 

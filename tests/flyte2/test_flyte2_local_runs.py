@@ -11,7 +11,8 @@ import pytest
 
 PROGRAM = """
 import json, os, flyte, flyte.errors
-from flytekitplugins.multigpu import ElasticTorch, Guarded
+from flytekitplugins.multigpu import ElasticTorch, Guarded, checkpoints
+from flyte.io import Dir, File
 
 ranks = flyte.TaskEnvironment("ranks", plugin_config=ElasticTorch(nproc_per_node=2), env_vars={"GIVEN": "yes"})
 guarded = flyte.TaskEnvironment("guarded", plugin_config=Guarded())
@@ -22,11 +23,13 @@ def double(n: int) -> int:
     return 2 * n
 
 @ranks.task(retries=1)
-def resumes() -> tuple[str, str]:
+def resumes() -> tuple[File, Dir, str]:
     if (found := flyte.ctx().checkpoint.load_sync()) is None:
         flyte.ctx().checkpoint.save_sync(b"saved")
         raise ValueError("first try")
-    return found.read_text(), " ".join([os.environ["WORLD_SIZE"], os.environ["GIVEN"], flyte.ctx().mode])
+    (checkpoints.scratch_dir() / os.environ["RANK"]).touch()
+    folder = Dir.from_local_sync(checkpoints.scratch_dir())
+    return File.from_local_sync(found), folder, " ".join([os.environ["WORLD_SIZE"], os.environ["GIVEN"], flyte.ctx().mode])
 
 @ranks.task(retries=3)
 def calls_a_task() -> int:
@@ -42,7 +45,9 @@ async def main() -> str:
         await calls_a_task.aio()
     except flyte.errors.RuntimeUserError as error:
         refusal = str(error)
-    return json.dumps([await resumes.aio(), await parent.aio(n=4), refusal])
+    file, folder, seen = await resumes.aio()
+    resumed = open(file.path).read(), sorted(os.listdir(folder.path)), seen
+    return json.dumps([resumed, await parent.aio(n=4), refusal])
 
 if __name__ == "__main__":
     flyte.init()
@@ -63,7 +68,7 @@ def test_a_script_with_retries_and_child_tasks(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     output = run([sys.executable, "program.py"], tmp_path, tmp_path)
     resumed, doubled, refusal = json.loads(re.search("RESULT (.*)", output)[1])
-    assert (resumed, doubled) == (["saved", "2 yes local"], 8)
+    assert (resumed, doubled) == (["saved", ["0", "1"], "2 yes local"], 8)
     assert re.search(r"rank \d on pod .*A rank cannot call a task.*\n  at .*program.py:\d+, in calls_a_task", refusal)
     assert output.count("The report of ranks.calls_a_task") == 1
 

@@ -17,7 +17,7 @@ _COMMAND_RUNNERS = {("click", "main"), ("rich_click", "main"), ("typer", "_main"
 _ENDS_OF_DATA = (StopIteration, StopAsyncIteration, GeneratorExit)
 _COMPLAINTS = ("UsageError", "ConfigCompositionException", "MissingConfigException", "OverrideParseException")
 _USAGE_STATUS = 2
-_MEND_ARGUMENTS = "correct the arguments. Without `run_script` or a list of its own, a parser reads flytekit's."
+_MEND_ARGUMENTS = "correct the arguments. Without `run_script` or a list of its own, a parser reads Flyte's."
 
 
 def is_success(exit: SystemExit) -> bool:

@@ -17,7 +17,8 @@ from ..protocol.workload import workload
 
 _COPY_ALL = (
     "If it is missing from the bundle, register with `--copy all`: by default, `pyflyte run` copies only the modules "
-    "that the task's file imports. Files that .gitignore, .dockerignore or .flyteignore name are left out in any case."
+    "that the task's file imports. Files that .gitignore, .dockerignore or .flyteignore name are left out in any case. "
+    "On Flyte 2 the option is `--copy-style all`."
 )
 
 

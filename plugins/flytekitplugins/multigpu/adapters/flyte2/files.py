@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
 import os
 import random
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import flyte.storage
+import wrapt
 from flyte.io import Dir, File
 from flyte.models import RawDataPath
 from flyte.syncify import syncify
@@ -103,6 +105,7 @@ class RankFiles:
         vars(flyte.storage).update(get=download, put=upload)
         File.download_sync = download_file  # type: ignore[method-assign,assignment]
         _draw_addresses_apart()
+        _copy_to_a_folder_store_too()
         if not self._is_local:  # There, such a path can be the task's output.
             self._remove_downloads_with_the_round()
 
@@ -121,6 +124,25 @@ class RankFiles:
             return path
 
         vars(flyte.storage)["get_random_local_path"] = registered_path
+
+
+def _copy_to_a_folder_store_too() -> None:
+    """As in a local run. The SDK would only point at the file, which may be removed with the round or the pod."""
+
+    def with_destination(
+        local_path: str | Path, remote_destination: str | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        raw_data = flyte.ctx().raw_data_path if flyte.ctx() else None
+        if remote_destination is None and raw_data and blobs.local_path(raw_data.path):
+            remote_destination = raw_data.get_random_remote_path(os.path.basename(os.path.abspath(local_path)))
+        return (local_path, remote_destination, *args), kwargs
+
+    def call(method: Any, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = with_destination(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    for kind, name in itertools.product((File, Dir), ("from_local", "from_local_sync")):
+        wrapt.wrap_function_wrapper(kind, name, call)
 
 
 def _draw_addresses_apart() -> None:

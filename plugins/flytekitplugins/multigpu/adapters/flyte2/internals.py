@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -30,6 +31,14 @@ from ...protocol.failure import Failure
 
 # It would start every rank again under a profiler, with no agent above it.
 WRAPPER_VARIABLE = "_F_EXEC_WRAPPER"
+# `a0` imports these only as it runs, which would cost each rank of each round a fifth of a second.
+_LATE_IMPORTS = (
+    "flyte._internal.resolvers.default",
+    "flyte.git",
+    "flyte.remote._client.auth._interceptors.default_metadata",
+    "flyte.remote._client.auth._interceptors.retry",
+    "flyte.remote._client.controlplane",
+)
 
 Step = Callable[[], Awaitable[Any]]
 
@@ -60,8 +69,10 @@ def make_forks_safe() -> None:
     os.register_at_fork(after_in_child=forget)
 
 
-def stop_background_loop() -> None:
-    """For a process that will fork, and must have one thread."""
+def prepare_to_fork() -> None:
+    """Imports what each fork would, and leaves the process with one thread."""
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
     make_forks_safe()
     background: Any = syncify._bg_loop
     if "thread" in vars(background):

@@ -22,4 +22,4 @@ def _install(assignment: RankAssignment, channel: Channel) -> RankHooks:
     return features.install(assignment, channel)
 
 
-internals.stop_background_loop()
+internals.prepare_to_fork()

@@ -11,6 +11,6 @@ from .invocation import parse
 
 
 def main(channel: Channel) -> None:
-    internals.stop_background_loop()
+    internals.prepare_to_fork()
     internals.extend_import_path()
     task_server.serve(channel, parse, lambda _: contextlib.nullcontext())
