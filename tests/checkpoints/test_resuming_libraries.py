@@ -186,7 +186,7 @@ def train(disk, monkeypatch):
     transformers = pytest.importorskip("transformers")
     from flytekitplugins.multigpu.checkpoints import trainer as ours
 
-    monkeypatch.setattr(ours, "save", disk.save)
+    monkeypatch.setattr(ours.run, "save", disk.save)
 
     class Model(torch.nn.Module):
         def __init__(self):

@@ -28,8 +28,8 @@ class Lead:
         self.streamed = []
         self.observer = Observer(blank, self.streamed.append)
 
-    def succeeds(self, at, reason, last_contact=None):
-        self.observer.took_over(at - self.started, "pod-1", last_contact and last_contact - self.started)
+    def succeeds(self, at, reason, last_contact=None, last_round=-1):
+        self.observer.took_over(at - self.started, "pod-1", last_contact and last_contact - self.started, last_round)
         return self.decides(at, actions.Diagnosed(reason))
 
     def hears(self, at, index, message):
@@ -171,3 +171,15 @@ def test_a_thousand_rounds_on_ever_new_pods_keep_their_totals_in_a_report_of_one
     assert (report.restarts, report.faults) == (999, {"RankCrashed": 1000})
     assert report.rank_seconds == model.Usage(useful=2 * 6000, lost=2 * 4000, held=10_000 + 8000)
     assert [report.pods[position].incarnation for position in report.rounds[-1].pods] == ["0a", "1-999"]
+
+
+def test_a_lead_that_is_lost_before_it_has_stored_its_last_round_is_in_the_report():
+    first = Lead(0.0).meets(1, "0a", "1a").opens(2, 0, 0, 1).decides(5, actions.Diagnosed(CRASH))
+    second = Lead(0.5, term=1).succeeds(10, LOST, last_contact=7, last_round=1).meets(10, "1a").opens(11, 3, 1)
+    second.inherits(11, first.observer.report(6))
+    rounds = second.observer.report(12).rounds
+    assert [(each.number, each.cause and each.cause.code) for each in rounds] == [
+        (0, "RankCrashed"),
+        (1, "NodeLost"),
+        (3, None),
+    ]

@@ -179,7 +179,7 @@ class _Witness(EventListener):
     def __init__(self, container):
         self._container, self._term = container, None
 
-    def leads(self, roster, term):
+    def leads(self, roster, term, last_round):
         self._term = term
         self._container.job.lead_began(self._container, term)
 

@@ -20,7 +20,7 @@ class EventListener:
     def checked(self, findings: Sequence[Finding]) -> None:
         """Some of this pod's health checks have run."""
 
-    def leads(self, roster: Roster, term: int) -> None:
+    def leads(self, roster: Roster, term: int, last_round: int) -> None:
         """This pod is the attempt's lead, the first if `term` is 0. Only then are `heard` and `decided` called."""
 
     async def hands_over(self) -> None:

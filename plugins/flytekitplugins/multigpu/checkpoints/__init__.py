@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib
 import operator
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .core.format import MAX_STEP
 from .core.messages import SCRATCH_VARIABLE
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
     from .lightning import LightningCallback as LightningCallback
     from .trainer import TrainerCallback as TrainerCallback
 
+T = TypeVar("T")
+
 # The callbacks are left out, so that `import *` needs neither Lightning nor Transformers.
-__all__ = ["latest", "latest_step", "save", "scratch_dir"]
+__all__ = ["latest", "latest_step", "save", "scratch_dir", "steps"]
 
 
 def save(path: str | os.PathLike[str], *, step: int) -> None:
@@ -28,12 +31,7 @@ def save(path: str | os.PathLike[str], *, step: int) -> None:
     """
     from .rank import session
 
-    try:
-        number = operator.index(step)
-    except TypeError:
-        raise TypeError(f"step must be a whole number, not {step!r}") from None
-    if not 0 <= number <= MAX_STEP:
-        raise ValueError(f"step must be from 0 to {MAX_STEP}, not {number}")
+    number = _whole_number("step", step)
     if not os.fspath(path) or "://" in os.fspath(path):
         raise ValueError(f"checkpoints.save takes a local file or directory and uploads it itself, not {path!r}")
     session.current().save(Path(path).absolute(), number)
@@ -55,6 +53,33 @@ def latest_step() -> int | None:
     from .rank import session
 
     return session.current().latest_step()
+
+
+@overload
+def steps(total: int, data: None = None, /, **state: object) -> Iterator[int]: ...
+@overload
+def steps(total: int, data: Iterable[T], /, **state: object) -> Iterator[tuple[int, T]]: ...
+def steps(total: int, data: Iterable[Any] | None = None, /, **state: object) -> Iterator[Any]:
+    """Yields `step`, or `(step, batch)` with `data`, from where the newest snapshot left off up to `total`.
+
+    It goes over `data` as many times as that takes. It restores and saves `state`, the random generators and the place
+    in the data, and on SIGTERM it saves and stops all ranks at one step. Each value of `state` has `state_dict` and
+    `load_state_dict`, or is a dict of plain values. Every rank runs the loop. Raises FloatingPointError in place of
+    saving weights that are NaN or infinite.
+    """
+    from . import loop
+
+    return loop.start(_whole_number("the total of checkpoints.steps", total), data, state)
+
+
+def _whole_number(name: str, value: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r:.100}") from None
+    if not 0 <= number <= MAX_STEP:
+        raise ValueError(f"{name} must be from 0 to {MAX_STEP}, not {number}")
+    return number
 
 
 def scratch_dir() -> Path:

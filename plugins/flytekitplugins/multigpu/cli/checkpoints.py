@@ -100,6 +100,7 @@ def _table(group: dict[str, Any]) -> str:
     for row in group["checkpoints"]:
         amounts = (str(row["files"]), _megabytes(row["bytes"])) if row["usable"] else ("-", "unusable")
         step = "Flyte's API" if row["step"] is None else str(row["step"])
+        step += "" if row["api"] in FOLDERS else f" of {row['api']}"
         rows.append((step, *amounts, str(row["ranks"] or "-"), row["address"]))
     owner = ", as node ".join(filter(None, [group["task"], group["node"]]))
     return "\n".join([*filter(None, [owner]), *aligned(rows), f"{RESUME_FROM}={group['address']}"])
@@ -111,8 +112,8 @@ def _table(group: dict[str, Any]) -> str:
 @click.option("--step", type=int, help="That step's checkpoint, and not the newest.")
 @click.option(
     "--api",
-    type=click.Choice(FOLDERS),
-    help="Where a job used both: those of checkpoints.save (the default), or of Flyte's own API.",
+    help="Where a job has several kinds: steps for those of checkpoints.save, flyte for those of Flyte's own API, or a "
+    "training's name as `list` shows it. The default is the first that it shows.",
 )
 @executions.options
 def fetch(address: str, directory: Path, step: int | None, api: str | None, **where: Any) -> None:
@@ -138,6 +139,8 @@ def fetch(address: str, directory: Path, step: int | None, api: str | None, **wh
 
 
 def _choose(entries: list[Entry], step: int | None, api: str | None) -> Entry:
+    if api and api not in (known := dict.fromkeys([*FOLDERS, *(entry.api for entry in entries)])):
+        raise click.BadParameter(f"{api!r} is not one of {', '.join(known)}.", param_hint="--api")
     wanted = [entry for entry in entries if entry.api == (api or entries[0].api) and step in (None, entry.step)]
     for entry in wanted:
         if entry.listing:

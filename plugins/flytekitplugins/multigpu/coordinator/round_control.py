@@ -114,7 +114,8 @@ class RoundControl:
         round.stop_deadline = now + self._settings.timeouts.shutdown + KILL_TIMEOUT
         if failure := round.diagnosis():
             self._actions.append(Diagnosed(failure))
-        stop = m.Stop(round.number, stop_reason, failure.rank if failure else None)
+        is_last = bool(failure and self._budget.refusal(failure, round.watch.collectives if round.watch else 0))
+        stop = m.Stop(round.number, stop_reason, failure.rank if failure else None, is_last)
         self._actions += [Send(index, stop) for index in sorted(round.stopping)]
 
     def _start_ranks(self, now: float, round: CurrentRound, rendezvous: m.Rendezvous) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..checkpoints import auto_resume
 from ..checkpoints.rank import agent_session, horovod
 from ..hangs.rank import assembly as hangs
 from ..launchers import torch_joining
@@ -15,6 +16,7 @@ from ..system.child import Channel
 def install(assignment: RankAssignment, channel: Channel) -> RankHooks:
     agent_session.install(assignment, channel)
     horovod.install(assignment, channel)
+    auto_resume.install(assignment)
     own_launcher.install(assignment, channel)
     if assignment.launcher == "torch":
         torch_joining.install()

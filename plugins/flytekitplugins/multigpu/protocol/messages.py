@@ -76,6 +76,8 @@ class Progressed(Message):
     step: int | None = None
     is_whole: bool = True
     """False if further saves may belong to it, so that this is no moment to stop the ranks."""
+    is_stored: bool = True
+    """False for a snapshot in the pods."""
 
 
 @dataclass(frozen=True)
@@ -241,6 +243,8 @@ class Stop(Message):
     round: int
     stop_reason: StopReason
     failed_rank: int | None = None
+    is_last: bool = False
+    """Whether, as far as is known, the attempt fails with this round."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from ...protocol.messages import Progressed, RankFinished, Relay, RoundFailed, S
 from ...protocol.wire import Message
 from ...system.logs import log
 from ..core import messages as c
+from ..core import training_messages as t
 from ..core.grouping import Grouper, is_further
 from .worker_link import CheckpointWorker
 
@@ -73,6 +74,8 @@ class CheckpointRound:
         self._held: set[c.SaveId] = set()
         """The saves of which this pod has a part."""
         self._last_step: int | None = None
+        self._kept: t.StoreSnapshot | None = None
+        """A training's newest snapshot, if it has not been sent to the store."""
         self._ended: dict[int, c.Ending] = {}
         self._has_told_ranks = self._is_hurried = self._is_advancing = False
         self._look_time = 0.0
@@ -86,6 +89,11 @@ class CheckpointRound:
             case c.LatestWanted():
                 self._fetches[id := next(self._ids)] = rank.number, message.id
                 self._worker.send(replace(message, id=id))
+            case t.TrainingRequest():
+                self._fetches[id := next(self._ids)] = rank.number, message.id
+                self._for_training(replace(message, id=id))
+            case t.SnapshotKept(request):
+                self._kept = request
             case c.SaveWanted():
                 self._calls[rank.number] = _Call(message.id, message.step, time.time())
                 self._to_grouper(c.SaveCalled(self._position, rank.number, message))
@@ -119,8 +127,10 @@ class CheckpointRound:
         for call in late:
             call.is_noticed = True
 
-    async def finish(self) -> None:
+    async def finish(self, *, may_be_last: bool) -> None:
         """The ranks are gone. Other pods' may still save, so this goes on answering the grouper until `close`."""
+        if self._kept and (may_be_last or self._is_hurried):
+            self._for_training(replace(self._kept, id=next(self._ids)))
         self._end(list(self._ranks), c.Ending.PREEMPTED if self._is_hurried else c.Ending.FAILED)
         if self._last_step is None:
             if not (self._undecided or self._is_hurried):
@@ -136,6 +146,13 @@ class CheckpointRound:
     async def close(self) -> None:
         self._undecided.clear()
         await self._worker.stop()
+
+    def _for_training(self, request: t.TrainingRequest) -> None:
+        if isinstance(request, t.StoreSnapshot):
+            self._last_step, self._kept = request.save.step, None
+            if self._is_hurried:
+                self._worker.send(c.Hurry())
+        self._worker.send(request)
 
     def _to_grouper(self, message: Message) -> None:
         self._report_ranks()
@@ -254,8 +271,8 @@ class CheckpointRound:
             case Progressed():
                 self._pod.send(message)
             case c.CheckpointAnswer():
-                rank, id = self._fetches.pop(message.id)
-                self._answer(rank, replace(message, id=id))
+                if asker := self._fetches.pop(message.id, None):
+                    self._answer(asker[0], replace(message, id=asker[1]))
             case c.WorkMoved():
                 working = [(rank, call.id) for rank, call in self._calls.items() if call.is_working]
                 for rank, id in (*working, *self._fetches.values()):

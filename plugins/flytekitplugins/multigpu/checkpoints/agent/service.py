@@ -38,7 +38,7 @@ class Checkpointing(Service):
         self._attempt = Attempt(*pod.invocation.checkpoints) if pod.invocation.checkpoints else None
         self._directory = pod.directory
         self._round: CheckpointRound | None = None
-        self._is_running = False
+        self._is_running = self._is_last = False
         self._largest_world = 0
         self._early: list[Relay] = []
         self._grace_noted: asyncio.Task[None] | None = None
@@ -98,6 +98,8 @@ class Checkpointing(Service):
             self._round.from_rank(rank, message)
 
     def from_coordinator(self, message: wire.Message) -> None:
+        if isinstance(message, Stop):
+            self._is_last = message.is_last
         if isinstance(message, Relay):
             if self._round is None or message.round > self._round.number:
                 self._early.append(message)  # The order to start came just ahead of it, and has yet to take effect.
@@ -119,7 +121,7 @@ class Checkpointing(Service):
 
     async def round_ended(self, deadline: float) -> None:
         if self._round:
-            await self._round.finish()
+            await self._round.finish(may_be_last=self._is_last)
         self._is_running = False
         noted, self._grace_noted = self._grace_noted, None
         if noted and self._attempt:

@@ -48,6 +48,10 @@ class Uploads:
         self._overtakings = 0
         threading.Thread(target=self._do_chores, daemon=True).start()
 
+    @property
+    def pending(self) -> int:
+        return len(self._pending)
+
     def make_room(self) -> None:
         """Waits while uploads move, since pods that each skipped different saves would complete none."""
         with self._changed:
@@ -144,7 +148,7 @@ class Uploads:
             else:
                 if upload in self._pending:
                     self._give_up(upload, trouble)
-                    reason = f"the upload of step {snapshot.name.step} by checkpoints.save failed, because {trouble}"
+                    reason = f"the upload of step {snapshot.name.step} failed, because {trouble}"
                     self.is_unclear(SavesAreUnclear(reason))
                 snapshot.discard()
             self._advance()

@@ -16,9 +16,11 @@ from ...storage.errors import StoreError
 from ...system.child import Channel
 from ...system.logs import log_to_stderr
 from ..core import messages as c
+from ..core import training_messages as t
 from ..core import volumes
 from ..core.format import Unusable
 from ..core.pod_checkpoints import PodCheckpoints
+from ..core.trainings import Trainings
 from ..core.transfer import Transfer
 from .uploads import Uploads
 
@@ -46,6 +48,9 @@ class _Worker:
         self._send = channel.send
         self._checkpoints = PodCheckpoints(order)
         self._uploads = Uploads(self._checkpoints, lambda step: channel.send(Progressed(step)), self._moved)
+        self._trainings = Trainings(order)
+        self._of_trainings: dict[tuple[str, bool], Uploads] = {}
+        self._is_hurried = False
         self._moved_at = 0.0
         self._saving, self._fetching, self._looking = _in_turn(), _in_turn(), _in_turn()
 
@@ -68,7 +73,16 @@ class _Worker:
             case c.SavesAreUnclear():
                 self._uploads.is_unclear(request)
             case c.Hurry():
-                self._uploads.hurry()
+                self._is_hurried = True
+                for uploads in self._all_uploads():
+                    uploads.hurry()
+            case t.FindTraining() | t.FetchSnapshot():
+                self._fetching(lambda: self._read(request))
+            case t.StoreSnapshot():
+                self._saving(lambda: self._store(request))
+            case t.CountUploads():
+                count = sum(each.pending for (key, _), each in self._of_trainings.copy().items() if key == request.key)
+                self._send(c.CheckpointAnswer(request.id, c.Outcome.DONE, str(count)))
             case c.FinishUploads():
                 self._saving(self._finish)
 
@@ -91,6 +105,33 @@ class _Worker:
         outcome, text = _outcome(lambda: str(transfer.run(find) or ""))
         self._send(c.CheckpointAnswer(request.id, outcome, text, self._checkpoints.resumed_step))
 
+    def _read(self, request: t.FindTraining | t.FetchSnapshot) -> None:
+        transfer = Transfer("fetch the checkpoint", self._checkpoints.series.uri(), on_activity=self._moved)
+        outcome = _outcome(lambda: transfer.run(lambda: self._trainings.read(request, transfer)))
+        self._send(c.CheckpointAnswer(request.id, *outcome))
+
+    def _store(self, request: t.StoreSnapshot) -> None:
+        def take() -> str:
+            uploads.make_room()
+            snapshot, whole = self._trainings.take(request)
+            uploads.add(snapshot)
+            uploads.is_whole(whole)
+            return ""
+
+        def completed(step: int) -> None:
+            if not request.is_whole:  # Horovod's commits count as they reach the pods' disks, and have no step.
+                self._send(Progressed(step))
+
+        if (series := (request.key, request.has_own_files)) not in self._of_trainings:
+            self._of_trainings[series] = Uploads(self._trainings.checkpoints(*series), completed, self._moved)
+        uploads = self._of_trainings[series]
+        if self._is_hurried:
+            uploads.hurry()
+        self._send(c.CheckpointAnswer(request.id, *_outcome(take)))
+
+    def _all_uploads(self) -> list[Uploads]:
+        return [self._uploads, *self._of_trainings.copy().values()]
+
     def _inspect(self, request: c.InspectPath) -> None:
         try:
             written = sorted(self._checkpoints.written_at(Path(request.path)).items())
@@ -106,7 +147,8 @@ class _Worker:
             self._send(c.WorkMoved())
 
     def _finish(self) -> None:
-        self._uploads.drain()
+        for uploads in self._all_uploads():
+            uploads.drain()
         os._exit(0)
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from . import files, merging
 from .attempts import Attempt
 from .format import FLYTE, STEPS, File, Listing, Unusable, root_of
-from .resuming import lineage
+from .resuming import lineage, series_of, trainings_in
 from .series import FlyteSeries, Series
 
 
 @dataclass(frozen=True)
 class Entry:
     api: str
+    """`steps`, `flyte`, or a training's key."""
     step: int | None
     """Flyte's own API has none."""
     address: str
@@ -31,6 +32,11 @@ def entries(prefix: str) -> list[Entry]:
     found = [
         Entry(STEPS, name.step, root_of(each), listing) for each in prefixes for name, listing in steps.stored_in(each)
     ]
+    for key in sorted({key for each in prefixes for key in trainings_in(each)}):
+        both = [Series(Attempt(""), 0, "", Path(tempfile.gettempdir()), folder) for folder in series_of(key)]
+        for each in prefixes:
+            stored = sorted((one for series in both for one in series.stored_in(each)), key=lambda one: -one[0].era)
+            found += [Entry(key, name.step, root_of(each), listing) for name, listing in stored]
     for each in filter(lambda each: flyte.names(prefix=each), prefixes):
         listing = flyte.newest_in([each])
         found.append(Entry(FLYTE, None, root_of(each), None if listing.failure else listing))

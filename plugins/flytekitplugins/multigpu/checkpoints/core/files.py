@@ -72,8 +72,11 @@ def object_name(number: int, path: str) -> str:
     return f"{number}/{name if _PLAIN_NAME.fullmatch(name) else 'file'}"
 
 
-def snapshot(source: Path, target: Path) -> None:
-    """A copy and never a link, as the caller may rewrite the file in place. Raises StillWritten if it does so now."""
+def snapshot(source: Path, target: Path, *, is_fixed: bool = False) -> None:
+    """A copy, unless the caller will never rewrite the file in place. Raises StillWritten if it does so now."""
+    if is_fixed:
+        with contextlib.suppress(OSError):  # Some volumes have no links.
+            return os.link(source, target)
     with unchanged(source):
         if not _clone(source, target):
             shutil.copyfile(source, target)

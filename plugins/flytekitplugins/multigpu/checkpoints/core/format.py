@@ -13,6 +13,9 @@ VERSION = 1
 MAX_STEP = 10**15 - 1
 # Of `checkpoints.save`, and of Flyte's own API.
 FOLDERS = STEPS, FLYTE = "steps", "flyte"
+# Of the trainings that we save: `trainings/<key>/plain`, and `own` for snapshots with the library's own files.
+TRAININGS, PLAIN, OWN = "trainings", "plain", "own"
+OWN_FILES = "own-files"
 
 
 class Damaged(Exception):

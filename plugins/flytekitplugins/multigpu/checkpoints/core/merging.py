@@ -44,6 +44,12 @@ def union(parts: Sequence[Listing], resumed: Listing) -> Listing:
     )
 
 
+def concatenation(parts: Sequence[Listing]) -> Listing:
+    """For parts that have no path in common."""
+    files = sorted((file for part in parts for file in part.files), key=lambda file: file.path)
+    return Listing(tuple(files), parts[0].name, world=parts[0].world, largest_world=parts[0].largest_world)
+
+
 def _by_path(files: Iterable[File]) -> dict[str, list[File]]:
     found = defaultdict(list)
     for file in files:

@@ -12,7 +12,7 @@ from ...protocol.failure import name_ranks, name_some
 from ...storage import blobs
 from ...storage.errors import StoreError
 from . import files, merging
-from .format import File, Listing, Name, Unusable
+from .format import STEPS, File, Listing, Name, Unusable
 from .messages import Found, KeepCheckpoints, SaveIsWhole
 from .series import KEPT, Series, log
 from .snapshots import Snapshot, Snapshots
@@ -26,9 +26,9 @@ class Incomplete(Exception):
 
 
 class PodCheckpoints:
-    def __init__(self, order: KeepCheckpoints) -> None:
+    def __init__(self, order: KeepCheckpoints, folder: str = STEPS) -> None:
         directory = Path(order.directory)
-        self.series = Series(order.attempt, order.round, order.pod, directory)
+        self.series = Series(order.attempt, order.round, order.pod, directory, folder)
         self.snapshots = Snapshots(directory / "snapshots", order.began, only_pod=order.pods == 1)
         self._order = order
         self._resumed = directory / "resumed"
@@ -73,6 +73,12 @@ class PodCheckpoints:
         )
         if parts is None:
             return None
+        manifest = self._union(whole, parts, transfer)
+        self.series.complete(name, manifest)
+        log.info(f"The checkpoint of step {name.step} is complete: {_amount(manifest.files)}.")
+        return manifest
+
+    def _union(self, whole: SaveIsWhole, parts: Sequence[Listing], transfer: Transfer) -> Listing:
         resumed = self.series.pin(transfer)
         self._check(whole, parts, resumed)
         manifest = merging.union(parts, resumed)
@@ -83,8 +89,6 @@ class PodCheckpoints:
         if manifest.retired:
             paths = name_some(repr(file.path) for file in manifest.retired)
             self._warn_once(f"checkpoints.latest will leave out {paths}, which ranks wrote that have since gone.")
-        self.series.complete(name, manifest)
-        log.info(f"The checkpoint of step {name.step} is complete: {_amount(manifest.files)}.")
         return manifest
 
     def _check(self, whole: SaveIsWhole, parts: Sequence[Listing], resumed: Listing) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...protocol.wire import Message
@@ -14,7 +14,7 @@ from ...settings.platform import RESUME_FROM
 from ...storage import blobs
 from ...storage.errors import StoreError, Unavailable
 from .attempts import Attempt
-from .format import FOLDERS, Unusable, root_of
+from .format import FOLDERS, OWN, PLAIN, TRAININGS, Unusable, root_of
 
 _LOOK_TIMEOUT = 20.0
 _AROUND = " \t\r\ufeff\u200b\xa0\"'`<>\u2018\u2019\u201c\u201d"
@@ -44,8 +44,21 @@ def _address_in(text: str) -> str:
     return next((each for each in joined if each.endswith(root_of(""))), joined[0])
 
 
+def trainings_in(prefix: str) -> list[str]:
+    """Their keys."""
+    return blobs.names(blobs.join(root_of(prefix), TRAININGS))
+
+
+def series_of(key: str) -> list[str]:
+    """The folders of a training's snapshots: without the library's own files, and with them."""
+    return [f"{TRAININGS}/{key}/{kind}" for kind in (PLAIN, OWN)]
+
+
 def holds_checkpoint(prefix: str) -> bool:
-    return any(blobs.names(blobs.join(root_of(prefix), folder, "manifests")) for folder in FOLDERS)
+    def any_in(folders: Iterable[str]) -> bool:
+        return any(blobs.names(blobs.join(root_of(prefix), folder, "manifests")) for folder in folders)
+
+    return any_in(FOLDERS) or any(any_in(series_of(key)) for key in trainings_in(prefix))
 
 
 def lineage(prefix: str) -> list[str]:

@@ -48,12 +48,11 @@ class _Search:
 
 
 class Series:
-    """The checkpoints of `checkpoints.save`, each of which replaces the one before."""
+    """Checkpoints of which each replaces the one before, such as those of `checkpoints.save`."""
 
-    folder = STEPS
-
-    def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path) -> None:
+    def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path, folder: str = STEPS) -> None:
         """`pod` is this pod's name, and `directory` is for temporary files."""
+        self.folder = folder
         self.attempt = attempt
         self.round = round
         self._pod = pod
@@ -308,10 +307,8 @@ def _nothing_usable(problems: Sequence[str]) -> str:
 class FlyteSeries(Series):
     """The saves of Flyte's own API. Any rank makes one alone, and it replaces only the files of the same name."""
 
-    folder = FLYTE
-
     def __init__(self, attempt: Attempt, round: int, pod: str, directory: Path) -> None:
-        super().__init__(attempt, round, pod, directory)
+        super().__init__(attempt, round, pod, directory, FLYTE)
         self._paths: dict[Name, frozenset[str]] = {}
         """Of the complete saves that this process knows."""
         self._known_paths: set[str] = set()

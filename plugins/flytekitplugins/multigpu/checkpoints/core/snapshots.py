@@ -97,11 +97,19 @@ class Snapshots:
         self._stamps = {**self._stamps, **stamps} if order.early else stamps
         return snapshot
 
-    def _copy(self, originals: list[Path], snapshot: Snapshot, *, early: bool) -> None:
+    def take_listed(self, name: Name, part: int, fixed: Mapping[str, str], others: Mapping[str, str]) -> Snapshot:
+        """Of local files, by their paths in the checkpoint. The `fixed` ones are never written again. As `take`."""
+        listed = {**others, **fixed}
+        found = [File(path, "", 0, "", mode=files.mode_of(Path(file))) for path, file in listed.items()]
+        snapshot = Snapshot(name, part, self._directory / str(name) / str(part), found, [], False, "")
+        self._copy([*map(Path, listed.values())], snapshot, early=False, fixed={*map(Path, fixed.values())})
+        return snapshot
+
+    def _copy(self, originals: list[Path], snapshot: Snapshot, *, early: bool, fixed: Collection[Path] = ()) -> None:
         def copy(number: int) -> None:
             # Ahead of some ranks, one may be writing. Their call, or a later look at the files, settles that.
             with contextlib.suppress(*([files.StillWritten] if early else [])):
-                files.snapshot(originals[number], snapshot.directory / str(number))
+                files.snapshot(originals[number], snapshot.directory / str(number), is_fixed=originals[number] in fixed)
 
         try:
             snapshot.directory.mkdir(parents=True, exist_ok=True)

@@ -9,11 +9,14 @@ import os
 import threading
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from ...hangs.core.rank_messages import WatchNotice
 from ...hangs.rank import collectives
 from ...protocol.messages import Resumed
 from ...protocol.rank_messages import RankAssignment
+from ...protocol.wire import Message
 from ...protocol.workload import workload
 from ...sections import slow_section
 from ...system.child import Channel
@@ -26,6 +29,7 @@ from ..core.messages import (
     SaveWanted,
     transfer_timeout,
 )
+from ..core.training_messages import TrainingRequest
 from . import session, sigterm
 
 
@@ -33,9 +37,10 @@ def install(assignment: RankAssignment, channel: Channel) -> None:
     session.serve_this_process(_AgentSession(assignment, channel) if assignment.has_checkpoints else session.Nowhere())
 
 
-class _AgentSession:
+class _AgentSession(session.Session):
     def __init__(self, assignment: RankAssignment, channel: Channel) -> None:
         self._assignment = assignment
+        self.round = assignment.round
         self._channel = channel
         self._ids = itertools.count()
         self._turn = threading.RLock()
@@ -72,6 +77,17 @@ class _AgentSession:
 
     def latest_step(self) -> int | None:
         return self._ask_for_latest(only_step=True).step
+
+    def ask(self, request: TrainingRequest) -> str:
+        with self._call() as id:
+            self._channel.send(replace(request, id=id))
+            return self._result("the training's checkpoints", CheckpointAnswer(id, Outcome.WORKING)).text
+
+    def tell(self, message: Message) -> None:
+        self._channel.send(message)
+
+    def say(self, text: str, *, warning: bool = False) -> None:
+        self._channel.send(WatchNotice(text, warning))
 
     def _ask_for_latest(self, *, only_step: bool) -> CheckpointAnswer:
         with self._call() as id:

@@ -1,7 +1,7 @@
 """Carries the last `state.commit()` of elastic Horovod over a restart in place.
 
 Under elastic horovodrun the surviving workers hold it in memory. Here every rank starts again, so each pod keeps a copy
-on its disk, and the next round takes the newest that any of its pods has.
+on its disk, and the next round takes the newest that any of its pods has. With `auto_resume`, the store has one too.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import wrapt
 
@@ -25,6 +25,9 @@ from ...system.child import Channel
 from ..core.messages import SCRATCH_VARIABLE
 from . import horovod_state
 from .horovod_files import Commit, CommitFiles
+
+if TYPE_CHECKING:
+    from .horovod_calls import Call
 
 _SMALL_STATE = 2**20
 # Of the time since the commit before, how much a commit waits for a larger state to be written.
@@ -49,8 +52,9 @@ class _Commits:
         directory = Path(scratch).parent if scratch else Path(assignment.pod_directory)
         self._files = CommitFiles(directory / "horovod-commits", self._written, self._failed)
         self._calls, self._counts = itertools.count(), itertools.count()
-        self._running: dict[int, tuple[int, set[str]]] = {}
-        """By the state's id: the call, and the attributes that `save` has set."""
+        self._is_stored = assignment.auto_resume and assignment.has_checkpoints
+        self._running: dict[int, Call] = {}
+        """By the state's id."""
         self._committed_at = time.monotonic()
         self._reported_at = -math.inf
         self._has_just_resumed = self._has_warned = False
@@ -65,40 +69,48 @@ class _Commits:
             def run(state: Any, *args: Any, **kwargs: Any) -> Any:
                 if id(state) in self._running:
                     return run_fn(function, reset)(state, *args, **kwargs)
-                call = next(self._calls)
-                attributes = horovod_state.set_by_save(state)
-                if self._assignment.round:
-                    self._resume(call, state, attributes)
-                self._running[id(state)] = call, attributes
+                from .horovod_calls import Call
+
+                call = Call(next(self._calls), state, is_stored=self._is_stored)
+                self._resume(call, state)
+                self._running[id(state)] = call
                 try:
-                    return run_fn(function, reset)(state, *args, **kwargs)
+                    result = run_fn(function, reset)(state, *args, **kwargs)
+                    if self._is_stored:
+                        self._files.wait()
+                        call.store_last()
+                    return result
                 finally:
                     del self._running[id(state)]
 
             return run
 
         def commit(state: Any) -> None:
+            if call := self._running.get(id(state)):
+                call.require_finite()
             before = dict(vars(state))
             state.save()
-            if id(state) in self._running and os.environ.get("HOROVOD_LOCAL_RANK", "0") == "0":
-                self._keep(state, before)
+            if call and os.environ.get("HOROVOD_LOCAL_RANK", "0") == "0":
+                self._keep(call, state, before)
             state.check_host_updates()  # A collective, so no rank goes on before every pod has got here.
 
         elastic.run_fn = run_from_last_commit
         State.commit = functools.wraps(State.commit)(commit)
 
-    def _keep(self, state: Any, before: dict[str, Any]) -> None:
-        call, attributes = self._running[id(state)]
-        attributes.update(name for name, value in vars(state).items() if before.get(name) is not value)
+    def _keep(self, call: Call, state: Any, before: dict[str, Any]) -> None:
+        call.attributes.update(name for name, value in vars(state).items() if before.get(name) is not value)
         try:
-            saved = horovod_state.take(state, attributes)
+            saved = horovod_state.take(state, call.attributes)
         except Exception as error:
             self._failed(error)
             return
-        commit = Commit(call, self._assignment.round, next(self._counts))
+        commit = Commit(call.number, self._assignment.round, next(self._counts))
         is_small = horovod_state.size(saved) <= _SMALL_STATE
         timeout = None if is_small else _WAITING_SHARE * (time.monotonic() - self._committed_at)
-        self._files.write(commit, functools.partial(horovod_state.dump, saved), timeout)
+        then = (
+            functools.partial(call.written, self._files.path(commit), call.step) if self._assignment.rank == 0 else None
+        )
+        self._files.write(commit, functools.partial(horovod_state.dump, saved), timeout, then)
         self._committed_at = time.monotonic()
 
     def _written(self) -> None:
@@ -114,19 +126,25 @@ class _Commits:
             text = f"Cannot keep a state.commit() on this pod's disk, so a restart may begin before it: {error!r}"
             self._channel.send(WatchNotice(text[:1000], warning=True))
 
-    def _resume(self, call: int, state: Any, attributes: set[str]) -> None:
+    def _resume(self, call: Call, state: Any) -> None:
         import horovod.torch as hvd
 
+        if not (self._assignment.round or self._is_stored):
+            return
         self._channel.send(AskedForCheckpoint())
-        held: list[Commit | None] = hvd.allgather_object(self._files.newest(call), name="multigpu.commits")
+        held: list[Commit | None] = hvd.allgather_object(self._files.newest(call.number), name="multigpu.commits")
         newest = max(filter(None, held), default=None)
-        if newest is None:
+        downloads = self._files.directory / "stored"
+        if (path := self._files.path(newest) if newest else call.download(downloads)) is None:
             return
         with slow_section("resuming from state.commit()", timeout=self._assignment.timeouts.startup):
-            if any(commit != newest for commit in held):
+            if newest and any(commit != newest for commit in held):
                 self._spread(newest, held.index(newest), lacks=held[hvd.rank()] != newest)
-            attributes.update(horovod_state.restore(state, self._files.path(newest)))
+            call.attributes.update(horovod_state.restore(state, path))
             hvd.barrier()  # The next commit removes the file.
+        if not newest:
+            path.unlink(missing_ok=True)
+            hvd.barrier()  # The next call may download to the same path.
         state.on_reset()
         self._has_just_resumed = True
         self._channel.send(Resumed())

@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 _CALLS_KEPT = 4
 
 Writer = Callable[[BinaryIO], object]
+Then = Callable[[], object] | None
 
 
 class Commit(NamedTuple):
@@ -24,22 +25,22 @@ class CommitFiles:
     """One rank of the pod writes. A commit that still waits for the disk gives way to a newer one."""
 
     def __init__(self, directory: Path, on_written: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
-        self._directory = directory
+        self.directory = directory
         self._on_written, self._on_error = on_written, on_error
         self._changed = threading.Condition()
-        self._waiting: dict[int, tuple[Commit, Writer]] = {}
+        self._waiting: dict[int, tuple[Commit, Writer, Then]] = {}
         self._is_writing = False
 
     def path(self, commit: Commit) -> Path:
-        return self._directory / ("-".join(map(str, commit)) + ".pt")
+        return self.directory / ("-".join(map(str, commit)) + ".pt")
 
     def newest(self, call: int) -> Commit | None:
         return max((commit for commit in self._stored() if commit.call == call), default=None)
 
-    def write(self, commit: Commit, writer: Writer, timeout: float | None) -> None:
-        """Goes on in the background after `timeout`."""
+    def write(self, commit: Commit, writer: Writer, timeout: float | None, then: Then = None) -> None:
+        """Goes on in the background after `timeout`. `then` is called while the file is sure to be there."""
         with self._changed:
-            self._waiting[commit.call] = commit, writer
+            self._waiting[commit.call] = commit, writer, then
             if self._is_writing:
                 timeout = None if timeout is None else 0
             else:
@@ -48,9 +49,13 @@ class CommitFiles:
                 threading.Thread(target=self._write_waiting, name="multigpu-commits", daemon=False).start()
             self._changed.wait_for(lambda: not self._is_writing, timeout)
 
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_writing)
+
     def store(self, commit: Commit, writer: Writer) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
-        draft = self._directory / "draft"
+        self.directory.mkdir(parents=True, exist_ok=True)
+        draft = self.directory / "draft"
         try:
             with draft.open("wb") as file:
                 writer(file)
@@ -65,7 +70,7 @@ class CommitFiles:
                 self.path(each).unlink()
 
     def _stored(self) -> list[Commit]:
-        return [Commit(*map(int, path.stem.split("-"))) for path in self._directory.glob("*.pt")]
+        return [Commit(*map(int, path.stem.split("-"))) for path in self.directory.glob("*.pt")]
 
     def _write_waiting(self) -> None:
         while True:
@@ -74,9 +79,11 @@ class CommitFiles:
                     self._is_writing = False
                     self._changed.notify_all()
                     return
-                commit, writer = self._waiting.pop(min(self._waiting))
+                commit, writer, then = self._waiting.pop(min(self._waiting))
             try:
                 self.store(commit, writer)
+                if then:
+                    then()
                 self._on_written()
             except Exception as error:
                 with contextlib.suppress(OSError):

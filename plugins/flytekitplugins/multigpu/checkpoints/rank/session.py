@@ -11,28 +11,44 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from ...protocol import wire
 from ...protocol.rank_messages import IN_RANK_VARIABLE
 from ...protocol.workload import workload
 from ...settings.platform import RESUME_FROM
 from ...settings.values import variable
 from ...storage.errors import StoreError
 from ..core import resuming
+from ..core import training_messages as t
 from ..core.attempts import Attempt
 from ..core.format import Name, Unusable
 from ..core.messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
 from ..core.pod_checkpoints import PodCheckpoints
 from ..core.series import log
+from ..core.snapshots import Snapshot
+from ..core.trainings import Trainings
 from ..core.transfer import Transfer
 
 T = TypeVar("T")
 
 
 class Session(Protocol):
+    round: int
+
     def save(self, path: Path, step: int) -> None: ...
 
     def latest(self) -> Path | None: ...
 
     def latest_step(self) -> int | None: ...
+
+    def ask(self, request: t.TrainingRequest) -> str: ...
+
+    def tell(self, message: wire.Message) -> None:
+        """For the agent, if there is one."""
+        return
+
+    def say(self, text: str, *, warning: bool = False) -> None:
+        """In the pod's log."""
+        (log.warning if warning else log.info)(text)
 
 
 _of_rank: dict[int, Session] = {}
@@ -40,6 +56,10 @@ _of_rank: dict[int, Session] = {}
 
 def serve_this_process(session: Session) -> None:
     _of_rank[os.getpid()] = session
+
+
+def serves_this_process() -> bool:
+    return os.getpid() in _of_rank
 
 
 def current() -> Session:
@@ -79,8 +99,13 @@ def disk_error(cause: object) -> OSError:
     )
 
 
-class Nowhere:
+class Nowhere(Session):
     """A script, or a platform that gives no checkpoint prefix."""
+
+    round = 0
+
+    def ask(self, request: t.TrainingRequest) -> str:
+        return ""
 
     def save(self, path: Path, step: int) -> None:
         warnings.warn("checkpoints.save stores nothing, because Flyte has given no checkpoint prefix", stacklevel=3)
@@ -98,12 +123,15 @@ class Nowhere:
         return None
 
 
-class PlainTask:
+class PlainTask(Session):
     """Nobody would finish an upload after this process, so `save` does it before it returns."""
+
+    round = 0
 
     def __init__(self, attempt: Attempt) -> None:
         directory = tempfile.mkdtemp(dir=own_directory().name)
-        self._checkpoints = PodCheckpoints(KeepCheckpoints(attempt, 0, directory, socket.gethostname()))
+        order = KeepCheckpoints(attempt, 0, directory, socket.gethostname())
+        self._checkpoints, self._trainings = PodCheckpoints(order), Trainings(order)
         self._last: Name | None = None
         transfer = Transfer("look for the checkpoint to resume from", attempt.prefix)
         for sentence in carry_out(transfer, lambda: resuming.inheritance(attempt)).passed_by:
@@ -111,19 +139,20 @@ class PlainTask:
 
     def save(self, path: Path, step: int) -> None:
         self._last = Name.following(self._last, 0, step)
-        save, pod_checkpoints = SaveId(*self._last), self._checkpoints
+        save = SaveId(*self._last)
         try:
-            snapshot = pod_checkpoints.snapshots.take(TakeSnapshot(save, 0, (Source(str(path), (0,), ""),)))
+            snapshot = self._checkpoints.snapshots.take(TakeSnapshot(save, 0, (Source(str(path), (0,), ""),)))
         except OSError as error:
             raise disk_error(error) from error
-        transfer = Transfer(f"upload the checkpoint of step {step}", pod_checkpoints.series.uri())
-        try:
-            carry_out(transfer, lambda: pod_checkpoints.upload(snapshot, transfer))
-        finally:
-            snapshot.discard()
-        carry_out(
-            transfer, lambda: pod_checkpoints.tidy(save.name, pod_checkpoints.complete(SaveIsWhole(save, 1), transfer))
-        )
+        _store(self._checkpoints, snapshot, SaveIsWhole(save, 1))
+
+    def ask(self, request: t.TrainingRequest) -> str:
+        if isinstance(request, t.StoreSnapshot):
+            _store(self._trainings.checkpoints(request.key, request.has_own_files), *self._trainings.take(request))
+        if not isinstance(request, t.FindTraining | t.FetchSnapshot):
+            return ""
+        transfer = Transfer("fetch the checkpoint", self._checkpoints.series.uri())
+        return carry_out(transfer, lambda: self._trainings.read(request, transfer))
 
     def latest(self) -> Path | None:
         transfer = Transfer("fetch the checkpoint", self._checkpoints.series.uri())
@@ -135,6 +164,15 @@ class PlainTask:
     def latest_step(self) -> int | None:
         transfer = Transfer("look for the checkpoint", self._checkpoints.series.uri())
         return carry_out(transfer, lambda: self._checkpoints.latest_step(transfer))
+
+
+def _store(checkpoints: PodCheckpoints, snapshot: Snapshot, whole: SaveIsWhole) -> None:
+    transfer = Transfer(f"upload the checkpoint of step {whole.save.step}", checkpoints.series.uri())
+    try:
+        carry_out(transfer, lambda: checkpoints.upload(snapshot, transfer))
+    finally:
+        snapshot.discard()
+    carry_out(transfer, lambda: checkpoints.tidy(whole.save.name, checkpoints.complete(whole, transfer)))
 
 
 _plain_task = functools.cache(PlainTask)

@@ -36,6 +36,13 @@ class StopRequest:
             signal.signal(signal.SIGTERM, self._before)
         self._before = None
 
+    def pass_on(self) -> None:
+        """Closes it. A signal that would have ended the rank, and has been put off, does so now."""
+        was_fatal = self._before == signal.SIG_DFL
+        self.close()
+        if self.received and was_fatal:
+            signal.raise_signal(signal.SIGTERM)
+
     def exception(self, default: BaseException) -> BaseException:
         """With which to end the rank: what the user's handler raised, if it did."""
         return self._raised or default

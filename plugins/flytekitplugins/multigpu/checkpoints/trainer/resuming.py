@@ -26,22 +26,13 @@ MARK = ADDITIONS / "stored"
 
 def complete(trainer: Any, checkpoint: Path, hooks: contextlib.ExitStack) -> int | None:
     """When training begins. Returns the step of the best checkpoint, if that was put back in `output_dir`."""
-    args, state, stored = trainer.args, trainer.state, _state_in(checkpoint)
+    args, state, stored = trainer.args, trainer.state, state_in(checkpoint)
     # Earlier releases left no mark.
     if stored is None or not ((checkpoint / MARK).exists() or checkpoint == latest()):
         return None
     single_use.refuse_second_trainer(trainer, checkpoint)
-    control = stored.stateful_callbacks.get("TrainerControl", {}).get("args", {})
-    has_stopped_early = control.get("should_training_stop") and stored.global_step < stored.max_steps
-    if has_stopped_early or state.global_step >= state.max_steps:
+    if skip_if_finished(trainer, stored, hooks):
         _put_back(trainer, checkpoint, state.global_step)
-        if state.global_step < state.max_steps or not float(state.epoch).is_integer():
-            # The Trainer looks at whether to stop only after a further step.
-            hooks.enter_context(
-                intercepted(
-                    trainer, "_run_epoch", lambda *_, **__: setattr(trainer.control, "should_training_stop", True)
-                )
-            )
     elif args.save_only_model and not (checkpoint / "scheduler.pt").exists():
         raise RuntimeError(
             f"The checkpoint of step {state.global_step} has no optimizer, so training would go on with a new one and "
@@ -49,15 +40,28 @@ def complete(trainer: Any, checkpoint: Path, hooks: contextlib.ExitStack) -> int
         )
     best = None
     for folder in (checkpoint, checkpoint / BEST):
-        if (found := _state_in(folder)) and found.global_step == state.best_global_step:
+        if (found := state_in(folder)) and found.global_step == state.best_global_step:
             state.best_model_checkpoint, best = _put_back(trainer, folder, found.global_step), found.global_step
     trainer.accelerator.wait_for_everyone()
     return best
 
 
+def skip_if_finished(trainer: Any, stored: Any, hooks: contextlib.ExitStack) -> bool:
+    """Whether the training had stopped early, or has reached `max_steps`. It then makes no further step."""
+    state, control = trainer.state, stored.stateful_callbacks.get("TrainerControl", {}).get("args", {})
+    has_stopped_early = control.get("should_training_stop") and stored.global_step < stored.max_steps
+    is_finished = bool(has_stopped_early or state.global_step >= state.max_steps)
+    if is_finished and (state.global_step < state.max_steps or not float(state.epoch).is_integer()):
+        # The Trainer looks at whether to stop only after a further step.
+        hooks.enter_context(
+            intercepted(trainer, "_run_epoch", lambda *_, **__: setattr(trainer.control, "should_training_stop", True))
+        )
+    return is_finished
+
+
 def restore_callbacks(trainer: Any, checkpoint: Path) -> None:
     """Such as the count of EarlyStoppingCallback, which the Trainer stores but by default does not read."""
-    if not (checkpoint / MARK).exists() or (stored := _state_in(checkpoint)) is None:
+    if not (checkpoint / MARK).exists() or (stored := state_in(checkpoint)) is None:
         return
     by_name = defaultdict(list)
     for callback in trainer.callback_handler.callbacks:
@@ -71,7 +75,7 @@ def restore_callbacks(trainer: Any, checkpoint: Path) -> None:
                 setattr(callback, attribute, value)
 
 
-def _state_in(folder: Path) -> Any:
+def state_in(folder: Path) -> Any:
     file = folder / "trainer_state.json"
     return TrainerState.load_from_json(str(file)) if file.is_file() else None
 

@@ -99,11 +99,11 @@ class Recorder(EventListener):
             self._interim = self._pod.background(self._publish_interim(observer))
 
     @harmless
-    def leads(self, roster: Roster, term: int) -> None:
+    def leads(self, roster: Roster, term: int, last_round: int) -> None:
         self._final = self._published = None
         self._observer = observer = self._new_observer(roster, term)
         if term:
-            observer.took_over(self._now(), self._pod.identity.name, self._last_contact)
+            observer.took_over(self._now(), self._pod.identity.name, self._last_contact, last_round)
             self._inheriting = self._pod.background(self._inherit(observer))
 
     async def hands_over(self) -> None:

@@ -46,9 +46,9 @@ class Observer:
     def has_opened_a_round(self) -> bool:
         return self._round is not None
 
-    def took_over(self, now: float, name: str, last_contact: float | None) -> None:
+    def took_over(self, now: float, name: str, last_contact: float | None, last_round: int = -1) -> None:
         """The attempt has had a lead before. `last_contact` is None in a pod that never heard from one."""
-        self._takeover = succession.Takeover(now, last_contact)
+        self._takeover = succession.Takeover(now, last_contact, last_round=last_round)
         self._event_log.add(Event(now, "lead_changed", f"pod {name} leads the job from here on.", name))
 
     def continue_from(self, now: float, earlier: Report) -> None:

@@ -39,6 +39,8 @@ class RoundObserver:
         self._last_output = ""
         self._stragglers = StragglerWatch(round.world_size)
         self._paces = 0
+        self._stored_step: int | None = None
+        self._takes_snapshots = False
 
     def heard(self, now: float, index: int, message: Message) -> None:
         round = self._round
@@ -49,10 +51,8 @@ class RoundObserver:
                 self._finished.add(rank)
             case m.RoundFailed():
                 self._first_sign = min(self._first_sign, now)
-            case m.Progressed(step) if step is None or step != round.last_checkpoint_step:
-                round.checkpoints += 1
-                round.last_checkpoint, round.last_checkpoint_step = now, step
-                self._say(now, "checkpoint_saved", f"Saved {_checkpoint(step)}.", step=step)
+            case m.Progressed():
+                self._on_checkpoint(now, message)
             case m.Resumed(step) if not round.resumed:
                 round.resumed, round.resumed_step = True, step
                 self._say(
@@ -101,6 +101,18 @@ class RoundObserver:
     def fell_silent(self, since: float, index: int) -> None:
         if index in self._assignments and not self._finished.issuperset(self._assignments[index].ranks):
             self._first_sign = min(self._first_sign, since)
+
+    def _on_checkpoint(self, now: float, saved: m.Progressed) -> None:
+        """A snapshot keeps work from when it is taken. Only one that is stored is an event."""
+        round, step = self._round, saved.step
+        is_repeat = step is not None and step == self._stored_step
+        if not saved.is_stored or not (is_repeat or self._takes_snapshots):
+            round.checkpoints += 1
+            round.last_checkpoint, round.last_checkpoint_step = now, step
+        self._takes_snapshots |= not saved.is_stored
+        if saved.is_stored and not is_repeat:
+            self._stored_step = step
+            self._say(now, "checkpoint_saved", f"Saved {_checkpoint(step)}.", step=step)
 
     def _on_diagnosis(self, now: float, failure: Failure) -> None:
         record, cause = self._round, Cause.of(failure)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ...protocol.failure import Failure
-from .model import Cause, Event, Phase, PodRun, Report
+from .model import Cause, Event, Phase, PodRun, Report, Round
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Takeover:
     last_contact: float | None = None
     """With an earlier lead. None in a pod that is new."""
     reason: Failure | None = None
+    last_round: int = -1
+    """The last that an earlier lead is known to have opened."""
 
 
 def offset_of(own: Report, earlier: Report, takeover: Takeover) -> float:
@@ -30,6 +32,7 @@ def joined(earlier: Report, own: Report, takeover: Takeover) -> Report:
     is_new = takeover.last_contact is None
     ended = earlier.seconds if is_new else round(max(earlier.seconds, (takeover.last_contact or 0.0) + offset), 3)
     events = [event for event in earlier.events if event.kind != "verdict"]
+    earlier = _with_last_round(earlier, takeover.last_round)
     events += _close(earlier, ended, takeover.reason)
     if earlier.rounds and is_new:
         earlier.rounds[-1].paused = round(earlier.rounds[-1].paused + max(0.0, offset - ended), 3)
@@ -55,6 +58,14 @@ def joined(earlier: Report, own: Report, takeover: Takeover) -> Report:
         events_dropped=earlier.events_dropped + own.events_dropped,
         dropped=earlier.dropped,
     )
+
+
+def _with_last_round(earlier: Report, number: int) -> Report:
+    """A lead that is lost as a round begins has not stored it. Its world is taken to be that of the round before."""
+    last = earlier.rounds[-1] if earlier.rounds else None
+    if last is None or last.ended is None or last.number >= number:
+        return earlier
+    return replace(earlier, rounds=(*earlier.rounds, Round(number, earlier.seconds, last.world_size, last.gpus, ())))
 
 
 def _close(earlier: Report, ended: float, reason: Failure | None) -> list[Event]:

@@ -1,6 +1,7 @@
-"""The files that ModelCheckpoint keeps. They travel inside each checkpoint, since the next pod's disk may be empty.
+"""The files that ModelCheckpoint keeps. They must be stored too, since the next pod's disk may be empty.
 
-A checkpoint file is a zip archive, of which torch reads only the members that it wrote. A sharded one is a directory.
+Under the callback they travel inside each checkpoint. A checkpoint file is a zip archive, of which torch reads only the
+members that it wrote. A sharded one is a directory.
 """
 
 from __future__ import annotations
@@ -9,11 +10,15 @@ import contextlib
 import os
 import shutil
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from .packages import module_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
 
 _FOLDER = "multigpu-models"
 _PATH_FIELDS = ("best_model_path", "kth_best_model_path", "last_model_path")
@@ -22,14 +27,16 @@ _PATH_FIELDS = ("best_model_path", "kth_best_model_path", "last_model_path")
 def listing(trainer: Trainer) -> dict[str, Any]:
     """The local files, and what each callback does not put in its own state."""
     paths: list[str] = []
-    last_saves = {}
     for callback in _callbacks(trainer):
         # Keeping every model in every checkpoint would grow without end.
         ranked = [] if callback.save_top_k == -1 else list(callback.best_k_models)
         paths += [callback.best_model_path, callback.last_model_path, *ranked]
-        last_saves[callback.state_key] = [callback._last_global_step_saved, callback._last_checkpoint_saved]
     local = [path for path in dict.fromkeys(paths) if path and _is_local(path)]
-    return trainer.strategy.broadcast({"paths": local, "last_saves": last_saves})
+    return {"paths": local, "last_saves": last_saves(trainer)}
+
+
+def last_saves(trainer: Trainer) -> dict[str, list[Any]]:
+    return {each.state_key: [each._last_global_step_saved, each._last_checkpoint_saved] for each in _callbacks(trainer)}
 
 
 def enclose(trainer: Trainer, models: dict[str, Any], checkpoint: Path) -> None:
@@ -45,8 +52,13 @@ def enclose(trainer: Trainer, models: dict[str, Any], checkpoint: Path) -> None:
                 archive.write(path, _member(archive, name))
 
 
-def restore(trainer: Trainer, models: dict[str, Any], loaded: dict[str, Any], checkpoint: Path) -> None:
-    """Before the callbacks load their states. Each forgets its best models if its directory has changed."""
+def restore(
+    trainer: Trainer, models: dict[str, Any], loaded: dict[str, Any], put: Callable[[str, Path, Path], None]
+) -> None:
+    """Before the callbacks load their states. Each forgets its best models if its directory has changed.
+
+    `put` is given a file's name in the checkpoint, where it belongs, and where it was.
+    """
     for callback in _callbacks(trainer):
         state = loaded.get("callbacks", {}).get(callback.state_key)
         if state is None or callback.state_key not in models["last_saves"]:
@@ -57,14 +69,14 @@ def restore(trainer: Trainer, models: dict[str, Any], loaded: dict[str, Any], ch
         for place, path in enumerate(models["paths"]):
             if path in paths and _is_local(str(callback.dirpath)):
                 moved[path] = os.path.join(str(callback.dirpath), os.path.relpath(path, state["dirpath"]))
-                _extract(trainer, checkpoint, str(place), Path(moved[path]), Path(path))
+                put(str(place), Path(moved[path]), Path(path))
         state["best_k_models"] = {moved.get(path, path): score for path, score in state["best_k_models"].items()}
         state.update({name: moved.get(state[name], state[name]) for name in _PATH_FIELDS}, dirpath=callback.dirpath)
         callback._last_global_step_saved, callback._last_checkpoint_saved = step, moved.get(last_saved, last_saved)
     trainer.strategy.barrier()
 
 
-def _extract(trainer: Trainer, checkpoint: Path, name: str, target: Path, original: Path) -> None:
+def extract(trainer: Trainer, checkpoint: Path, name: str, target: Path, original: Path) -> None:
     if checkpoint.is_dir():
         if trainer.local_rank == 0 and (checkpoint / _FOLDER / name).is_dir():
             shutil.copytree(checkpoint / _FOLDER / name, target, dirs_exist_ok=True)
@@ -90,7 +102,8 @@ def _member(archive: zipfile.ZipFile, name: str) -> str:
 
 
 def _callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+    kind = module_of(trainer, "callbacks").ModelCheckpoint
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, kind)]  # type: ignore[misc,unused-ignore]
 
 
 def _is_local(path: str) -> bool:

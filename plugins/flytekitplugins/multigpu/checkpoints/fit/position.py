@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
 from ...sections import slow_section
 from ..rank.interception import intercepted
+from ..rank.training import random_state
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _PERSISTENT_WORKERS = (
     "The generators of persistent DataLoader workers cannot be restored. The samples come in the same order as in an "
@@ -90,6 +91,11 @@ class Position:
         # Lightning expects a checkpoint from within a hook, and would leave out or repeat part of an iteration.
         for loop in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
             loop.on_iteration_done()
+
+    def nothing_is_left(self) -> None:
+        """What follows the training draws what it would have drawn."""
+        if self._loaded:
+            self._set_random(self._loaded["random"][-1])
 
     def batch_ended(self) -> None:
         """An epoch's logged value exists only once the resumed run has logged it again."""
@@ -192,26 +198,10 @@ class Position:
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def _random(self) -> dict[str, Any]:
-        states = {"python": random.getstate(), "torch": torch.get_rng_state()}
-        states["loaders"] = [generator.get_state() for generator in self._generators()]
-        if numpy := sys.modules.get("numpy"):
-            kind, keys, *rest = numpy.random.get_state()
-            states["numpy"] = kind, keys.tolist(), *rest
-        if (device := self._trainer.strategy.root_device).type == "cuda":
-            states["cuda"] = torch.cuda.get_rng_state(device)
-        return states
+        return random_state.capture(self._generators(), self._trainer.strategy.root_device)
 
     def _set_random(self, states: dict[str, Any] | None) -> None:
-        if states is None:
-            return
-        random.setstate(states["python"])
-        torch.set_rng_state(states["torch"].cpu())
-        for generator, state in zip(self._generators(), states["loaders"], strict=False):
-            generator.set_state(state.cpu())
-        if "numpy" in states and (numpy := sys.modules.get("numpy")):
-            numpy.random.set_state(states["numpy"])
-        if "cuda" in states and (device := self._trainer.strategy.root_device).type == "cuda":
-            torch.cuda.set_rng_state(states["cuda"].cpu(), device)
+        random_state.restore(states, self._generators(), self._trainer.strategy.root_device)
 
 
 def _on_cpu(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""What every training that we save shares, whichever library runs it."""
