@@ -235,7 +235,7 @@ def test_obstore_words_an_outage_so(answer, is_outage):
             if answer != "none":
                 self.send_error(int(answer))
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server, pytest.raises(Exception) as raised:  # noqa: B017
+    with HTTPServer(("127.0.0.1", 0), Handler) as server, pytest.raises(Exception) as raised:
         threading.Thread(target=server.handle_request, daemon=True).start()
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}, "skip_signature": True}
         obstore.get(obstore.store.S3Store("b", endpoint=f"http://127.0.0.1:{server.server_port}", **options), "key")

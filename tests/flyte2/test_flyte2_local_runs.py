@@ -29,7 +29,8 @@ def resumes() -> tuple[File, Dir, str]:
         raise ValueError("first try")
     (checkpoints.scratch_dir() / os.environ["RANK"]).touch()
     folder = Dir.from_local_sync(checkpoints.scratch_dir())
-    return File.from_local_sync(found), folder, " ".join([os.environ["WORLD_SIZE"], os.environ["GIVEN"], flyte.ctx().mode])
+    seen = " ".join([os.environ["WORLD_SIZE"], os.environ["GIVEN"], flyte.ctx().mode])
+    return File.from_local_sync(found), folder, seen
 
 @ranks.task(retries=3)
 def calls_a_task() -> int:

@@ -15,6 +15,7 @@ import pytest
 
 from flyte2_harness import on
 from flytekitplugins.multigpu import ElasticTorch, Guarded, SafeHorovod, checkpoints, run_script
+from flytekitplugins.multigpu.redaction.sources import SECRET_NAMES_VARIABLE
 from toolkit import Gang, count_run, own_rank, shared
 
 pytestmark = on("flyte2")
@@ -120,8 +121,8 @@ def test_the_report_keeps_the_tasks_own_after_a_failure_and_no_secret(jobs):
         await flyte.report.log.aio(f"<p>own page, {os.environ['PLAIN']}</p>")
         raise flyte.errors.NonRecoverableError(f"it was {os.environ['PLAIN']}")
 
-    config, secrets = Guarded(health_checks=[own_check]), {"secrets": "plain"}
-    job = jobs.start(work, config, env={"PLAIN": SECRET}, environment=secrets, retries=2)
+    as_for_a_secret = {"PLAIN": SECRET, SECRET_NAMES_VARIABLE: "PLAIN"}
+    job = jobs.start(work, Guarded(health_checks=[own_check]), env=as_for_a_secret, retries=2)
     error, page = job.error(), stored(job, "report.html")
     assert (error.code, error.recoverable, len(job.run.execution.attempts)) == ("NonRecoverableError", False, 1)
     assert re.match(r"rank 0 on pod \S+ raised .*\n  at .*, in work: raise flyte", error.message)
@@ -140,7 +141,8 @@ from flyte._code_bundle import build_pkl_bundle
 from flyte.models import CodeBundle, SerializationContext
 from flytekitplugins.multigpu import ElasticTorch
 
-env = flyte.TaskEnvironment("cells", image="i", plugin_config=ElasticTorch(nproc_per_node=2, nccl_collective_timeout_sec=7))
+config = ElasticTorch(nproc_per_node=2, nccl_collective_timeout_sec=7)
+env = flyte.TaskEnvironment("cells", image="i", plugin_config=config)
 
 @env.task
 def work() -> None:

@@ -16,7 +16,8 @@ from flytekitplugins.multigpu import *
 """
 ON_FLYTE_2 = """
 def work() -> None: ...
-assert all(flyte.TaskEnvironment("e", plugin_config=kind()).task(work).job for kind in (ElasticTorch, SafeHorovod, Guarded))
+for kind in (ElasticTorch, SafeHorovod, Guarded):
+    assert flyte.TaskEnvironment("e", plugin_config=kind()).task(work).job
 """
 
 

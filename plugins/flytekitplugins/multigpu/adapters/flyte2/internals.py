@@ -38,6 +38,7 @@ _LATE_IMPORTS = (
     "flyte.remote._client.auth._interceptors.default_metadata",
     "flyte.remote._client.auth._interceptors.retry",
     "flyte.remote._client.controlplane",
+    "httpcore",
 )
 
 Step = Callable[[], Awaitable[Any]]
