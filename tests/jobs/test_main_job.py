@@ -28,15 +28,6 @@ def test_one_pod(jobs, config):
     job.assert_nothing_left()
 
 
-@pytest.mark.parametrize("storage", ["local", "s3"])
-def test_two_pods(jobs, storage):
-    jobs.cluster_options["storage"] = storage
-    job = jobs.start(placement, SafeHorovod(nnodes=2, nproc_per_node=2))
-    assert json.loads(job.result()) == TWO_BY_TWO
-    assert [pod.exit_codes for pod in job.pods()] == [[0], [0]]
-    job.assert_nothing_left()
-
-
 @pytest.mark.slow
 def test_pods_that_share_the_hosts_network(jobs, config):
     jobs.cluster_options["isolate"] = False

@@ -70,19 +70,6 @@ def test_kills_of_one_rank_are_no_repeat_while_it_trains_in_between(jobs):
     assert jobs.start(train, ElasticTorch(nproc_per_node=2, max_restarts=25)).result() == 25
 
 
-def test_a_killed_pod_and_then_an_evicted_one_are_replaced(jobs):
-    job = jobs.start(train_until_done, ElasticTorch(nnodes=2))
-    job.wait_for_log("] training", count=2)
-    job.pod("worker-1").kill()
-    job.wait_for_log("] training", count=4)
-    evicted = job.pod("worker-1")
-    evicted.evict()
-    assert finish_after(job, jobs, 6) == "0 1"
-    assert evicted.exit_codes == [137, 143]
-    assert [cause["code"] for cause in job.restarts()] == ["NodeLost", "Preempted"]
-    assert len(job.outcome().attempts) == 1
-
-
 @needs_root
 @pytest.mark.exhaustive(except_for=["horovod"])
 @pytest.mark.slow

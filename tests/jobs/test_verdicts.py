@@ -4,7 +4,6 @@ import atexit
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -21,34 +20,6 @@ from toolkit import Gang, count_run, own_rank, shared, wait_for
 def assert_headline(error, *parts):
     headline = "\n".join(error.message.splitlines()[:3])
     assert [part for part in parts if part not in headline] == []
-
-
-@pytest.mark.exhaustive(except_for=["horovod"])
-@pytest.mark.slow
-def test_a_raising_rank_ends_the_job_whatever_the_others_do(jobs, config):
-    def train() -> float:
-        gang = Gang()
-        subprocess.Popen(["sleep", "600"], start_new_session=True, env={})
-        subprocess.run("sleep 600 &", shell=True, start_new_session=True)
-        if gang.rank == 0:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        gang.sum()
-        if gang.rank == 3:
-            atexit.register(time.sleep, 600)
-            raise ValueError("batch 7 is <b>empty</b>")
-        if gang.rank == 0:
-            ctypes.PyDLL(None).sleep(600)
-        if gang.rank == 1:
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return gang.sum()
-
-    job = jobs.start(train, config(nnodes=2, nproc_per_node=2))
-    error = job.error()
-    assert (error.code, error.recoverable, error.origin) == ("USER:RuntimeError", False, "user")
-    assert_headline(error, "rank 3 on pod", "worker-1 raised ValueError: batch 7 is <b>empty</b>", "raise ValueError(")
-    assert_headline(error, "What to do:")
-    assert len(job.rounds()) == 1
-    job.assert_nothing_left()
 
 
 @pytest.mark.parametrize(

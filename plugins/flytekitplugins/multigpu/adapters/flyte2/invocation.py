@@ -34,6 +34,7 @@ def parse(command: Sequence[str]) -> Invocation:
         checkpoints=checkpoint_prefixes(checkpoints, previous, outputs, function or "") if checkpoints else None,
         task_module=module,
         task_function=function,
+        retries_in_attempt=True,
     )
 
 

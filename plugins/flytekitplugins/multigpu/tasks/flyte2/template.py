@@ -17,10 +17,13 @@ from ...redaction.sources import SECRET_NAMES_VARIABLE
 from ...settings.job import JobRequest
 from .. import pod_needs
 from ..options import Supervision
-from . import job_kind
+from . import job_kind, jobset
 from .job_kind import JobKind
 
-SCHEDULERS: dict[str, Callable[[Any, JobRequest, Any], JobKind]] = {"kubeflow": job_kind.pytorch_job}
+SCHEDULERS: dict[str, Callable[[Any, JobRequest, Any], JobKind]] = {
+    "kubeflow": job_kind.pytorch_job,
+    "jobset": jobset.clustered_task,
+}
 """For a job of several pods. Each gets the config, its request and the task, and raises ValueError to refuse."""
 
 _FITTED = ("resources", "pod_template", "env_vars")
