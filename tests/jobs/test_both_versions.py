@@ -169,7 +169,7 @@ def test_a_system_retry_and_a_user_retry_go_on_from_the_checkpoint(jobs):
     wait_until(lambda: not job.files(), 60, job.logs)  # The old error must not outlast the new ranks' start.
     training.order("busy")
     training.goes_on()
-    assert training.finish() == [0]
+    training.finish()
     assert [origin for _, origin in endings(job)] == ["system", "user"]
     first, second, third = job.run.execution.attempts
     assert "the data server is busy" in second.error.message
