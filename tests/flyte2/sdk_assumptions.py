@@ -1,6 +1,7 @@
 """What `adapters/flyte2/` takes for granted about the SDK. Run this first on a new version, through test_internals."""
 
 import asyncio
+import contextlib
 import gzip
 import inspect
 import multiprocessing
@@ -28,9 +29,12 @@ from flyte.models import RawDataPath
 from flyte.syncify import syncify
 from packaging.requirements import Requirement
 
+from devcluster.storage import BlobStore, S3Server
+from flytekitplugins.multigpu.adapters import workloads
 from flytekitplugins.multigpu.adapters.flyte2 import child_tasks, filesystems, internals
 from flytekitplugins.multigpu.protocol.failure import Failure
 from flytekitplugins.multigpu.report.core import deck
+from flytekitplugins.multigpu.storage import blobs
 from flytekitplugins.multigpu.storage.errors import outage_behind
 
 env = flyte.TaskEnvironment("assumptions", image="example/image:1")
@@ -202,6 +206,15 @@ def test_the_stores_settings_are_the_sdks_and_its_handler_is_not_used(monkeypatc
     assert not fsspec.get_filesystem_class("s3").__module__.startswith("s3fs")
     ours = filesystems.connect("s3://bucket/key", anonymous=False)
     assert (type(ours).__module__, ours.endpoint_url, ours.key) == ("s3fs.core", "endpoint", "access_key_id")
+
+
+def test_writes_stay_conditional_beside_the_sdk(tmp_path, monkeypatch):
+    with contextlib.closing(S3Server(tmp_path)) as server:
+        for name, value in {**server.endpoint.environment(), workloads.VARIABLE: "flyte2"}.items():
+            monkeypatch.setenv(name, value)
+        uri = f"{BlobStore(server.endpoint).base}/verdict"
+        assert (blobs.create(uri, b"first"), blobs.create(uri, b"second")) == (b"first", b"first")
+        assert blobs.writes_conditionally(f"{uri}-folder")
 
 
 def test_files_and_the_report_move_through_the_public_functions():

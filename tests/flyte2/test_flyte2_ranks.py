@@ -83,6 +83,19 @@ def test_files_come_once_for_a_pod_and_go_back_from_all(jobs, faulty_store):
 
 
 @pytest.mark.slow
+def test_a_download_waits_out_an_outage(jobs, faulty_store):
+    def work(data: "File") -> int:  # noqa: F821
+        return os.path.getsize(data.download_sync())
+
+    uri = jobs.cluster.upload(__file__)
+    faulty_store.add("error", key=Path(__file__).name)
+    job = jobs.start(work, Guarded(), {"data": Remote(f"io.File(path='{uri}')")}, preamble=FILES)
+    job.wait_for_log("Waiting for the blob store")
+    faulty_store.heal()
+    assert (job.result(), job.restarts()) == (os.path.getsize(__file__), [])
+
+
+@pytest.mark.slow
 def test_checkpoints_follow_a_restart_and_a_retry(jobs):
     def work() -> str:
         import flyte

@@ -65,7 +65,7 @@ def _failure(assignment: RankAssignment, task: TaskRun, execution: Execution) ->
     if execution.finished:
         return errors.ended_by_signal(assignment, "returned")
     if isinstance(error, SystemExit) and execution.owes_outputs and exits.is_success(error):
-        return errors.owing_outputs(assignment, error)
+        return errors.owing_outputs(assignment, error, task.as_plain_task(error))
     error = error or RuntimeError(document.detail.strip().rpartition("\n")[2] if document else "no result")
     if (cause := errors.cause_of(error)) is not error or document is None:
         document = task.as_plain_task(cause)

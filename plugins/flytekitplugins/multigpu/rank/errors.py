@@ -48,9 +48,9 @@ def ended_by_signal(assignment: RankAssignment, ending: str) -> Failure:
     )
 
 
-def owing_outputs(assignment: RankAssignment, exit: SystemExit) -> Failure:
+def owing_outputs(assignment: RankAssignment, exit: SystemExit, as_flyte_saw_it: Failure) -> Failure:
     return replace(
-        _outline(assignment, [exit], None),
+        _outline(assignment, [exit], as_flyte_saw_it),
         summary=f"{_name(assignment)} called sys.exit({exit.code!r}), but the task owes outputs, and must return them.",
         remedy="return them on every rank. `run_script` and `run_module` take a script's exit with 0 for a return.",
     )

@@ -47,7 +47,7 @@ def connect(uri: str, *, anonymous: bool) -> Any:
         case "gs" | "gcs":
             from gcsfs import GCSFileSystem
 
-            return GCSFileSystem(token="anon" if anonymous else None, skip_instance_cache=True)
+            return GCSFileSystem(**({"token": "anon"} if anonymous else {}), skip_instance_cache=True)
         case "abfs" | "abfss" | "az":
             from adlfs import AzureBlobFileSystem
 
