@@ -130,7 +130,7 @@ def test_lightning(jobs):
     job = start(jobs, fit, ElasticTorch(auto_resume=True, **WITH_A_SPARE))
     (resumed, undisturbed), starts = finish(jobs, job, "worker-1", stored=8)
     assert resumed == undisturbed and resumed[0] == 12
-    assert starts[0] == 0 and starts[1] in (4, 5) and starts[2] == 8
+    assert starts[0] == 0 and starts[1] in (4, 5) and starts[2] == 10  # The first pod has all of a snapshot.
     assert job.logs().count("run 1 finds step 4") == job.logs().count("run 2 finds step 8") == 2
 
 

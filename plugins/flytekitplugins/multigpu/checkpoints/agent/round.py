@@ -22,7 +22,7 @@ from ...system.logs import log
 from ..core import messages as c
 from ..core import training_messages as t
 from ..core.grouping import Grouper, is_further
-from .worker_link import CheckpointWorker
+from .worker_link import CheckpointWorker, Standby
 
 _NOTICE_AFTER = 30.0
 _WAIT_FOR_DECISION = 2.0
@@ -56,13 +56,14 @@ class CheckpointRound:
         start: Start,
         ranks: list[Rank],
         scratch: Path,
+        standby: Standby,
     ) -> None:
         self.number = start.round
         self._pod = pod
         self._position = start.position
         self._scratch = scratch
         self._ranks = {rank.number: rank for rank in ranks}
-        self._worker = CheckpointWorker(pod, order, self._from_worker, self._worker_lost)
+        self._worker = CheckpointWorker(pod, order, standby, self._from_worker, self._worker_lost)
         wait = min(pod.settings.timeouts.hang, pod.settings.timeouts.idle) / 2
         self._grouper = Grouper(start.round, start.pods, start.world_size, wait) if start.position == 0 else None
         self._calls: dict[int, _Call] = {}
@@ -81,6 +82,10 @@ class CheckpointRound:
         self._look_time = 0.0
         self._asking: asyncio.Task[None] | None = None
         self._pause = _FIRST_PAUSE
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._worker.is_running
 
     def from_rank(self, rank: Rank, message: Message) -> None:
         if rank is not self._ranks.get(rank.number):

@@ -23,9 +23,12 @@ from ...storage.errors import StoreError
 from ..core.attempts import Attempt, grace_note, grace_uri, link_uri
 from ..core.messages import SCRATCH_VARIABLE, KeepCheckpoints, LatestWanted
 from .round import CheckpointRound
+from .worker_link import Standby
 
 _PLACE_VARIABLE = "FLYTE_MULTIGPU_SCRATCH_DIR"
 _NOTE_TIMEOUT = 1.0
+# A round's start has the pod's CPUs to itself for this long.
+_SETTLED = 10.0
 # File times come from a clock that runs up to a tick behind.
 _CLOCK_TICK = 0.02
 
@@ -39,6 +42,7 @@ class Checkpointing(Service):
         self._directory = pod.directory
         self._round: CheckpointRound | None = None
         self._is_running = self._is_last = False
+        self._standby, self._began = Standby(pod), 0.0
         self._largest_world = 0
         self._early: list[Relay] = []
         self._grace_noted: asyncio.Task[None] | None = None
@@ -83,8 +87,8 @@ class Checkpointing(Service):
             self._largest_world,
             began=time.time() - _CLOCK_TICK,
         )
-        self._round = CheckpointRound(self.pod, order, start, ranks, self._directory / "scratch")
-        self._is_running = True
+        self._round = CheckpointRound(self.pod, order, start, ranks, self._directory / "scratch", self._standby)
+        self._is_running, self._began = True, time.monotonic()
         early, self._early = self._early, []
         for relay in early:
             self.from_coordinator(relay)
@@ -118,6 +122,9 @@ class Checkpointing(Service):
     def beat(self) -> None:
         if self._round:
             self._round.beat()
+            may_restart = self._is_running and self.pod.settings.max_restarts
+            if self._attempt and may_restart and self._round.is_in_use and time.monotonic() > self._began + _SETTLED:
+                self._standby.prepare(self._attempt.prefix)
 
     async def round_ended(self, deadline: float) -> None:
         if self._round:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from ...protocol.messages import Progressed
 from ...protocol.wire import Message
+from ...storage import blobs
 from ...storage.connections import load_libraries
 from ...storage.errors import StoreError
 from ...system.child import Channel
@@ -18,7 +20,7 @@ from ...system.logs import log_to_stderr
 from ..core import messages as c
 from ..core import training_messages as t
 from ..core import volumes
-from ..core.format import Unusable
+from ..core.format import Unusable, root_of
 from ..core.pod_checkpoints import PodCheckpoints
 from ..core.trainings import Trainings
 from ..core.transfer import Transfer
@@ -32,12 +34,19 @@ _MOST_FOUND = 2000
 def main(channel: Channel) -> None:
     log_to_stderr(mark_warnings=True)
     threading.excepthook = _die
-    order = channel.receive(c.KeepCheckpoints)
+    while isinstance(order := channel.receive(Message), c.StandBy):
+        threading.Thread(target=_connect, args=[order.prefix], daemon=True).start()
+    assert isinstance(order, c.KeepCheckpoints)
     load_libraries(order.attempt.prefix)
     worker = _Worker(order, channel)
     for request in channel:
         worker.handle(request)
     os._exit(0)
+
+
+def _connect(prefix: str) -> None:
+    with contextlib.suppress(StoreError):
+        blobs.names(root_of(prefix))
 
 
 class _Worker:

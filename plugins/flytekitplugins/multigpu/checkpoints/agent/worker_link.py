@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import signal
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from ...agent.context import Pod
 from ...protocol.wire import Message
 from ...settings.values import format_duration
+from ...storage.connections import is_local
 from ...storage.outage import OUTAGE_TIMEOUT
 from ...system.logs import ProcessLog, log
 from ...system.spawner import ChildProcess
@@ -21,12 +23,50 @@ _LAST_CHANCE = 2.0
 _LOOK_INTERVAL = 0.2
 
 
+class Standby:
+    """The next round's process. A restart would otherwise wait for it to load the store's libraries and connect."""
+
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+        self._worker: ChildProcess | None = None
+        self._is_wanted = False
+
+    def prepare(self, prefix: str) -> None:
+        async def start() -> None:
+            with contextlib.suppress(OSError):
+                self._worker = await self._start()
+                self._worker.link.send(c.StandBy(prefix))
+
+        if not self._is_wanted and not is_local(prefix):
+            self._is_wanted = True
+            self._pod.background(start())
+
+    async def take(self) -> ChildProcess:
+        """That one, or else a new one. Raises OSError."""
+        worker, self._worker = self._worker, None
+        if worker:
+            self._is_wanted = False
+            if worker.process.status is None:
+                return worker
+            worker.link.close()
+        return await self._start()
+
+    async def _start(self) -> ChildProcess:
+        return await self._pod.spawner.start(_ENTRY, "checkpoints", ProcessLog("multigpu"), lasting=True)
+
+
 class CheckpointWorker:
     """The process starts with the first message, and again with the next if it dies."""
 
     def __init__(
-        self, pod: Pod, order: c.KeepCheckpoints, on_message: Callable[[Message], None], on_loss: Callable[[str], None]
+        self,
+        pod: Pod,
+        order: c.KeepCheckpoints,
+        standby: Standby,
+        on_message: Callable[[Message], None],
+        on_loss: Callable[[str], None],
     ) -> None:
+        self._standby = standby
         self._pod = pod
         self._order = order
         self._on_message = on_message
@@ -87,7 +127,7 @@ class CheckpointWorker:
         self._on_loss(f"The process that keeps the checkpoints of pod {self._pod.identity.name} {trouble}")
 
     async def _run(self) -> None:
-        worker = await self._pod.spawner.start(_ENTRY, "checkpoints", ProcessLog("multigpu"), lasting=True)
+        worker = await self._standby.take()
         try:
             self._worker, unsent, self._unsent = worker, self._unsent, []
             for message in (self._order, *unsent):

@@ -221,8 +221,15 @@ class SavesAreUnclear(Message):
 
 
 @dataclass(frozen=True)
+class StandBy(Message):
+    """Has a worker connect to the store before its round has begun."""
+
+    prefix: str
+
+
+@dataclass(frozen=True)
 class KeepCheckpoints(Message):
-    """The worker's first message."""
+    """The worker's first message of its round."""
 
     attempt: Attempt
     round: int

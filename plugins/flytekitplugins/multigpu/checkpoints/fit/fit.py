@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,6 +80,7 @@ class Fit:
     def resume(self, checkpoint: dict[str, Any]) -> None:
         self._resuming()
         self._has_resumed = True
+        warnings.filterwarnings("ignore", ".*your dataloader is not resumable")  # Position sees to that.
         self._position.load(checkpoint[_KEY]["ranks"], checkpoint)
         models.restore(self._trainer, checkpoint[_KEY]["models"], checkpoint, self._restore_model)
 

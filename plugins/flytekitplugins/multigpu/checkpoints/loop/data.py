@@ -131,9 +131,7 @@ class _Indices:
 
     def __init__(self, sampler: Any, generators: list[Any]) -> None:
         self._sampler, self._generators = sampler, generators
-        self._stateful: list[Any] = [
-            each for each in _parts_of(sampler)[:2] if isinstance(each, Iterable) and _has_state(each)
-        ]
+        self._stateful = [each for each in _parts_of(sampler)[:2] if hasattr(each, "__iter__") and _has_state(each)]
         self.at_start: Any = None
         self.resumed: tuple[Any, int] | None = None
 

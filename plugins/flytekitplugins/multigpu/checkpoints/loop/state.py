@@ -26,8 +26,6 @@ from ..rank.training.choosing import Snapshot
 from ..rank.training.peers import Peers
 
 _METADATA = ".metadata"
-# A smaller tensor costs less in each rank's own file.
-_LEAST_SHARED_BYTES = 64
 
 Where = tuple[Any, ...]
 
@@ -189,7 +187,7 @@ def _key(where: Where) -> str:
 
 def _can_be_shared(tensor: torch.Tensor) -> bool:
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not tensor.is_quantized and tensor.nbytes >= _LEAST_SHARED_BYTES
+    return is_dense and not tensor.is_quantized and tensor.ndim > 0 and tensor.numel() > 0
 
 
 def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from ..rank.training import leaving_alone, local, own_files
 from ..rank.training.identity import Identity
 from ..rank.training.peers import Peers
 from ..rank.training.training import Training
-from . import TrainerCallback, resuming
+from . import TrainerCallback, resuming, weights
 from .batches import Prefetch
 from .resuming import ADDITIONS
 from .run import users_handlers, write_training_state
@@ -81,8 +81,9 @@ class _Run(transformers.TrainerCallback):
         snapshot.fetch()
         if (snapshot.folder / _BASE).exists() and self._training.peers.is_first_in_pod:
             for entry in own_files.local_path((snapshot.folder / _BASE).read_text()).iterdir():
-                with contextlib.suppress(FileExistsError):
-                    (snapshot.folder / entry.name).symlink_to(entry)
+                if not weights.supersede(snapshot.folder, entry):
+                    with contextlib.suppress(FileExistsError):
+                        (snapshot.folder / entry.name).symlink_to(entry)
         self._training.peers.greatest([0])
         self._resumed, self._earlier_seconds = snapshot.folder, snapshot.record.times.trained
         return self._resumed
@@ -160,8 +161,7 @@ class _Run(transformers.TrainerCallback):
         trainer, args = self._trainer, self._trainer.args
         trainer.store_flos()
         (folder / ADDITIONS).mkdir(exist_ok=True)
-        if self._own is None:
-            trainer.save_model(str(folder), _internal_call=True)
+        weights.write(trainer, folder, self._own)
         if self._own is None or args.save_only_model:
             write_training_state(trainer, folder)
         else:
