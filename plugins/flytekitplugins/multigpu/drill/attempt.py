@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..report.core import lines, model
 from ..report.core.model import EventKind
-from ..tasks.local import LocalJob
+from ..tasks.local_job import LocalAgents
 
 _POLL = 0.01
 
@@ -26,7 +26,7 @@ class SeenEvent:
 
 
 class DrillAttempt:
-    def __init__(self, job: LocalJob, prefix: Path, on_event: Callable[[SeenEvent], None]) -> None:
+    def __init__(self, job: LocalAgents, prefix: Path, on_event: Callable[[SeenEvent], None]) -> None:
         self.prefix = prefix
         self.events: list[SeenEvent] = []
         self._job = job
@@ -46,6 +46,10 @@ class DrillAttempt:
         """As in a PyTorchJob, the first clean exit ends it."""
         statuses = [status() for status in self._statuses.values()]
         return 0 in statuses or None not in statuses
+
+    def running(self) -> list[int]:
+        """The process ids of the agents that have not exited."""
+        return [self.agents[index] for index, status in self._statuses.items() if status() is None]
 
     def await_exit(self, index: int) -> None:
         while self._statuses[index]() is None:

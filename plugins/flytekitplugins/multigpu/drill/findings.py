@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ..report.core.model import DECK_NAME
 from ..settings.values import format_duration
 from .plan import Plan
 from .rehearsal import DrillOutcome
@@ -19,8 +18,8 @@ def text(plan: Plan, outcome: DrillOutcome) -> str:
         rows["Resumed"] = _resumption(outcome)
     if outcome.verdict or outcome.finished:
         rows["Ended"] = f"with {outcome.verdict.code}: {outcome.verdict.summary}" if outcome.verdict else "with success"
-    if outcome.prefix and (outcome.prefix / DECK_NAME).exists():
-        rows["Deck"] = str(outcome.prefix / DECK_NAME)
+    if outcome.prefix and (outcome.prefix / plan.task.deck_name).exists():
+        rows["Deck"] = str(outcome.prefix / plan.task.deck_name)
     lines = [f"The {plan.fault} drill {'passed' if has_passed(plan, outcome) else 'failed'}."]
     lines += [f"  {name:<10} {value}" for name, value in rows.items()]
     return "\n".join([*lines, *(f"What to change: {advice}" for advice in _advice(plan, outcome))])
@@ -53,7 +52,9 @@ def _recovery(plan: Plan, outcome: DrillOutcome) -> str:
 def _means(plan: Plan, outcome: DrillOutcome) -> str:
     if outcome.retried:
         return "in a new attempt"
-    if plan.fault == "suspend":
+    if outcome.relaunched:
+        return "by a system retry, on new pods"
+    if plan.fault == "suspend" or plan.restarts_all_pods:
         return "in the same attempt, on new pods"
     if plan.fault == "shrink":
         return f"in place, on {plan.job.min_pods} of {plan.job.max_pods} pods"
@@ -72,8 +73,8 @@ def _resumption(outcome: DrillOutcome) -> str:
 
 def _advice(plan: Plan, outcome: DrillOutcome) -> list[str]:
     advice = []
-    if outcome.recovered is None and not outcome.retried:
-        advice.append("set `max_restarts` in the task's config, or `retries` in @task, so that it goes on after this.")
+    if outcome.recovered is None and not (outcome.retried or outcome.relaunched):
+        advice.append("set `max_restarts` in the task's config, or its `retries`, so that it goes on after this.")
     elif outcome.verdict:
         advice.append(outcome.verdict.remedy or "find out why the task fails after a restart. Its log says more.")
     if plan.fault != "bad-node" and outcome.saved is None and outcome.resumed is None:

@@ -1,4 +1,4 @@
-"""A task's inputs, from the command line."""
+"""A flytekit task's inputs, from the command line."""
 
 from __future__ import annotations
 
@@ -11,23 +11,18 @@ from flytekit.models.literals import LiteralMap
 
 from ..tasks import local
 from ..tasks.supervised import SupervisedTask
-from .plan import DrillError
+from .task import DrillError, input_values
 
 
 def parse(task: SupervisedTask, pairs: Sequence[str]) -> LiteralMap:
     """Values are written as for `pyflyte run`. Raises DrillError."""
-    types, values = task.python_interface.inputs, dict(task.python_interface.default_inputs_as_kwargs)
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals or name not in types:
-            raise DrillError(f"--input {pair!r} is not NAME=VALUE for one of the inputs: {', '.join(types) or 'none'}.")
-        try:
-            kind = literal_type_to_click_type(task.interface.inputs[name].type, types[name])
-            values[name] = kind.convert(text, None, click.Context(click.Command(task.name)))
-        except Exception as error:
-            raise DrillError(f"--input {name}: {error}") from error
-    if missing := [name for name in types if name not in values]:
-        raise DrillError(f"The task needs {' '.join(f'--input {name}=VALUE' for name in missing)}.")
+    types, defaults = task.python_interface.inputs, task.python_interface.default_inputs_as_kwargs
+
+    def convert(name: str, text: str) -> object:
+        kind = literal_type_to_click_type(task.interface.inputs[name].type, types[name])
+        return kind.convert(text, None, click.Context(click.Command(task.name)))
+
+    values = {**defaults, **input_values(pairs, types, defaults, convert)}
     try:
         return local.to_literals(task, FlyteContextManager.current_context(), values)
     except Exception as error:

@@ -5,23 +5,20 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 
+from ..adapters.clusters import CLUSTERS
 from ..settings import platform
 from ..settings.job import JobRequest
 from ..settings.timeouts import Timeouts
-from ..tasks import local_job
-from ..tasks.supervised import SupervisedTask
+from ..tasks.local_job import as_local
 from .faults import SILENT_NODES, FaultName
+from .task import DrilledTask, DrillError
 
 _TAKING_A_POD = ("node-loss", "lead-loss", "preempt")
 
 
-class DrillError(Exception):
-    """The drill could not be carried out. The message gives the cause and the remedy."""
-
-
 @dataclass(frozen=True)
 class Plan:
-    task: SupervisedTask
+    task: DrilledTask
     fault: FaultName
     job: JobRequest
     """As it is run here."""
@@ -44,7 +41,12 @@ class Plan:
     def needs_replacement(self) -> bool:
         """Whether the job can go on only with a new pod in the victim's place. No worker replaces a launcher."""
         outlives_victim = self.job.pods > 1 and (self.victim > 0 or self.task.job.layout == "pytorch")
-        return self.fault in _TAKING_A_POD and outlives_victim and not self.job.spares
+        return self.fault in _TAKING_A_POD and outlives_victim and not (self.job.spares or self.restarts_all_pods)
+
+    @property
+    def restarts_all_pods(self) -> bool:
+        """Whether the cluster answers the loss of the victim by starting every pod anew, as a JobSet does."""
+        return self.fault in _TAKING_A_POD and self.job.pods > 1 and not CLUSTERS[self.task.job.layout].replaces_pods
 
     @property
     def has_slack(self) -> bool:
@@ -52,10 +54,10 @@ class Plan:
         return self.task.job.pods > self.task.job.min_pods
 
 
-def make(task: SupervisedTask, fault: FaultName, *, timeout: float, checkpoint_timeout: float, to_end: bool) -> Plan:
+def make(task: DrilledTask, fault: FaultName, *, timeout: float, checkpoint_timeout: float, to_end: bool) -> Plan:
     own = task.job
     try:
-        settings = platform.resolve(own, {**os.environ, **(task.environment or {})})
+        settings = platform.resolve(own, {**os.environ, **task.environment})
     except platform.SettingError as error:
         raise DrillError(f"{error}.") from error
     if settings.report_only and fault in ("hang", "bad-node"):
@@ -69,7 +71,9 @@ def make(task: SupervisedTask, fault: FaultName, *, timeout: float, checkpoint_t
     if name and timeout < getattr(settings.timeouts, name):
         timeouts[name], shortened = timeout, (name, timeout)
     has_spare = own.pods > 1 if fault == "bad-node" else fault in _TAKING_A_POD and own.pods > own.min_pods
-    job = replace(local_job.as_local(own, spares=int(has_spare)), timeouts=Timeouts(**timeouts))
+    job = replace(
+        as_local(own, spares=int(has_spare and CLUSTERS[own.layout].replaces_pods)), timeouts=Timeouts(**timeouts)
+    )
     if fault == "shrink":
         job = replace(job, layout="pytorch", max_pods=own.min_pods + 1)
     return Plan(task, fault, job, settings, shortened, checkpoint_timeout, to_end)

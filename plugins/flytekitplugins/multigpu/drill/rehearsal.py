@@ -9,18 +9,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
-from flytekit import FlyteContextManager
-from flytekit.models.literals import LiteralMap
 
 from ..adapters.clusters import DRILL_VARIABLE
 from ..report.core.model import Cause, EventKind
 from ..settings.values import variable
-from ..tasks.local import LocalJob
 from . import faults
 from .attempt import DrillAttempt, SeenEvent
-from .plan import DrillError, Plan
+from .plan import Plan
+from .task import DrillError
 
 _CHECKS_VARIABLE = "FLYTE_MULTIGPU_HEALTH_CHECKS"
 # Ranks that join no group show only by a checkpoint that they are at work.
@@ -38,6 +37,8 @@ class DrillOutcome:
     recovered: SeenEvent | None = None
     resumed: SeenEvent | None = None
     retried: bool = False
+    relaunched: bool = False
+    """By a system retry within the attempt."""
     replaced: bool = False
     verdict: Cause | None = None
     """What ended the task, unless that was its success or the drill."""
@@ -49,9 +50,8 @@ class DrillOutcome:
 class Rehearsal:
     """In `flyte-multigpu drill`: one drill, from the task's start through the fault to its outcome."""
 
-    def __init__(self, plan: Plan, inputs: LiteralMap, directory: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, directory: Path, say: Callable[[str], None]) -> None:
         self._plan = plan
-        self._inputs = inputs
         self._directory = directory
         self._say = say
         self._stack = contextlib.ExitStack()
@@ -87,12 +87,19 @@ class Rehearsal:
         if plan.needs_replacement:
             self._replace_victim(first)
         elif plan.fault == "suspend" and plan.task.job.layout != "single":  # A queue can only delete a lone pod.
-            since = self._resume(first)
+            since = self._resume(first, "as a queue would")
+        elif plan.restarts_all_pods:
+            faults.send(list(map(psutil.Process, first.running())), signal.SIGTERM)
+            since = self._resume(first, "as a JobSet would")
         outcome.recovered = self._await_recovery(first, since)
         before = outcome.recovered.timestamp if outcome.recovered else time.time()
         saves = [event for event in first.events if event.kind == "checkpoint_saved" and event.timestamp <= before]
         outcome.saved = saves[-1] if saves else None
-        if outcome.recovered is None and self._flyte_would_retry(first):
+        retry = None if outcome.recovered else self._retry_of(first)
+        if retry == "system" and plan.task.retries_in_attempt:
+            since, outcome.relaunched = self._resume(first, "as Flyte's system retry would"), True
+            outcome.recovered = self._await_recovery(first, since)
+        elif retry:
             first.stop()
             self._say("The attempt is over. Starting the next, as Flyte would.")
             attempt, outcome.retried = self._begin(first), True
@@ -103,17 +110,7 @@ class Rehearsal:
         plan = self._plan
         prefix = self._directory / ("retry" if previous else "attempt")
         prefix.mkdir()
-        job = LocalJob(
-            plan.task,
-            plan.job,
-            plan.task.launcher_command(),
-            FlyteContextManager.current_context(),
-            self._inputs,
-            self._directory,
-            prefix,
-            previous=previous.prefix if previous else None,
-            log=self._log,
-        )
+        job = plan.task.agents(plan.job, self._directory, prefix, previous.prefix if previous else None, self._log)
         attempt = DrillAttempt(self._stack.enter_context(job), prefix, self._tell)
         for index in range(plan.job.pods):
             self._start_pod(attempt, index, is_bad=plan.fault == "bad-node" and index == plan.victim and not previous)
@@ -121,10 +118,10 @@ class Rehearsal:
 
     def _start_pod(self, attempt: DrillAttempt, index: int, *, is_bad: bool = False) -> None:
         plan, variables = self._plan, {}
-        if plan.task.job.layout != "single":
+        if plan.task.job.layout != "single" or plan.task.retries_in_attempt:
             variables[DRILL_VARIABLE] = plan.task.job.layout
         if is_bad:
-            checks = variable({**os.environ, **(plan.task.environment or {})}, _CHECKS_VARIABLE)
+            checks = variable({**os.environ, **plan.task.environment}, _CHECKS_VARIABLE)
             variables[_CHECKS_VARIABLE] = f"{checks},{faults.BAD_NODE_CHECK}"
         attempt.start(index, variables, gpus_of=index if index < plan.job.max_pods else plan.victim)
 
@@ -167,28 +164,28 @@ class Rehearsal:
             self._outcome.replaced = True
             self._say("Started a replacement for the pod.")
 
-    def _resume(self, attempt: DrillAttempt) -> float:
+    def _resume(self, attempt: DrillAttempt, why: str) -> float:
         """Returns when it did so. Whatever the old pods said at their end is no longer the attempt's result."""
         for index in attempt.agents:
             attempt.await_exit(index)
         resumed_at = time.time()
         for index in list(attempt.agents):
             self._start_pod(attempt, index)
-        self._say("Started new pods in the same attempt, as a queue would.")
+        self._say(f"Started new pods in the same attempt, {why}.")
         return resumed_at
 
     def _await_recovery(self, attempt: DrillAttempt, since: float) -> SeenEvent | None:
         started = attempt.wait_for("round_started", since=since)
         return attempt.wait_for(*_AT_WORK, since=started.timestamp) if started else None
 
-    def _flyte_would_retry(self, attempt: DrillAttempt) -> bool:
+    def _retry_of(self, attempt: DrillAttempt) -> Literal["user", "system"] | None:
+        """Which of its retries Flyte would spend."""
         report = attempt.report()
         if report is None:  # Its only pod died without a word.
-            return True
+            return "system"
         verdict = report.verdict
-        return bool(
-            verdict and verdict.recoverable and (verdict.origin == "system" or self._plan.task.metadata.retries)
-        )
+        is_retried = verdict and verdict.recoverable and (verdict.origin == "system" or self._plan.task.retries)
+        return verdict.origin if verdict and is_retried else None
 
     def _follow(self, attempt: DrillAttempt, since: float) -> None:
         plan, outcome = self._plan, self._outcome

@@ -11,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import flyte
@@ -209,6 +210,17 @@ async def serialized_inputs(task: Any, *args: Any, **kwargs: Any) -> bytes:
     """The content of `inputs.pb`."""
     inputs = await convert.convert_from_native_to_inputs(task.native_interface, *args, **kwargs)
     return bytes(inputs.proto_inputs.SerializeToString())
+
+
+def typed_in(kind: type, text: str) -> Any:
+    """An input's value, from its text as `flyte run --local` takes it."""
+    import click
+    from flyte.cli._params import FlyteLiteralConverter
+    from flyte.types import TypeEngine
+
+    converter = FlyteLiteralConverter(TypeEngine.to_literal_type(kind), kind)
+    context = click.Context(click.Command("run"), obj=SimpleNamespace(run_args=SimpleNamespace(local=True)))
+    return converter.convert(context, None, converter.click_type.convert(text, None, context))
 
 
 async def returned_value(task: Any, outputs: bytes) -> Any:
