@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ..bundle import BundleError, Installed
-from ..early_variables.core.scan import scan
+from ..early_variables.core.scan import UNSEEN_SCRIPT, scan
 from ..protocol.failure import Failed, Failure, setup_error
 from ..protocol.messages import Ready
 from ..protocol.steps import Step
@@ -68,7 +68,8 @@ async def _take_early_variables(pod: Pod) -> bool:
     if unknown := found.computed | found.in_function:
         log.info(f"Ranks will start afresh, so that torch and NumPy see {', '.join(sorted(unknown))}.")
     pod.spawner.lacks_early_variables = bool(found.computed)
-    pod.code_needs_fresh_process = bool(found.in_function)
+    pod.spawner.has_unseen_script = UNSEEN_SCRIPT in found.in_function
+    pod.code_needs_fresh_process = bool(found.in_function - {UNSEEN_SCRIPT})
     before = pod.spawner.environment
     kept = {name: value for name, value in before.items() if name not in found.defaulted}
     pod.spawner.environment = {**kept, **found.values}

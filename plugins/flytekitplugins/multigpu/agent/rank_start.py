@@ -17,13 +17,14 @@ from .context import Pod
 
 async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> ChildProcess:
     """`environment` adds to what the pod gives every process that runs the task's code."""
-    is_fresh = pod.code_needs_fresh_process or pod.spawner.lacks_early_variables
+    is_fresh = pod.code_needs_fresh_process or pod.spawner.lacks_early_variables or pod.spawner.has_unseen_script
     local_rank = int(environment.get("HOROVOD_LOCAL_RANK") or environment.get("LOCAL_RANK") or -1)
     cpus = pod.rank_cpus.get(local_rank)
     if cpus and "OMP_NUM_THREADS" not in pod.spawner.environment:
         is_fresh = True  # A fork would keep the fork server's count of threads, which is for all of the pod's CPUs.
     if pod.settings.start_method == "fork" and local_rank == 0 and pod.settings.job.ranks_per_pod != 1:
         await _import_once(pod, tuple(environment), fresh=is_fresh)
+    pod.spawner.rank_variables.update(pod.code_environment, environment)
     is_alone = pod.settings.job.launcher == "single"
     output = ProcessLog(f"rank {number}", pod.log_directory / f"rank-{number}.log", verbatim=is_alone)
     rank = await pod.spawner.start(
@@ -34,6 +35,7 @@ async def start_rank(pod: Pod, number: int, environment: Mapping[str, str]) -> C
         fresh=is_fresh,
         stdin=caller.descriptor(caller.STDIN_VARIABLE) or (0 if is_alone else None),
         server=pod.spawner.task_server,
+        warm=True,
     )
     if cpus:
         _bind(rank.process.pid, cpus, number)

@@ -13,6 +13,7 @@ from ..leftovers.agent.service import Leftovers
 from ..numa.service import NumaBinding
 from ..outputs.agent.service import Collecting
 from ..report.agent.service import Reporting
+from ..warming.agent.service import Warming
 
 SERVICES: tuple[type[Service], ...] = (
     Watching,
@@ -25,4 +26,5 @@ SERVICES: tuple[type[Service], ...] = (
     Leftovers,
     Reporting,
     EarlyVariables,
+    Warming,
 )

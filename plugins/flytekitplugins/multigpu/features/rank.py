@@ -11,9 +11,15 @@ from ..protocol.rank_messages import RankAssignment
 from ..rank.task_run import RankHooks
 from ..scripts import own_launcher
 from ..system.child import Channel
+from ..warming.rank import watching as warming
 
 
 def install(assignment: RankAssignment, channel: Channel) -> RankHooks:
+    with warming.around_other_hooks(assignment, channel):
+        return _install(assignment, channel)
+
+
+def _install(assignment: RankAssignment, channel: Channel) -> RankHooks:
     agent_session.install(assignment, channel)
     horovod.install(assignment, channel)
     auto_resume.install(assignment)

@@ -17,7 +17,7 @@ import wrapt
 from ..protocol.failure import Failure
 from ..protocol.raising import RankRaising
 from ..protocol.rank_messages import RankAssignment
-from ..system import thread_frames
+from ..system import caller, thread_frames
 from ..system.child import Channel
 from ..system.compiling import never_compile
 from . import errors, lost_peers, sigterm, unwinding
@@ -30,7 +30,7 @@ def install(assignment: RankAssignment, channel: Channel, describe: Callable[[Ba
     global _watch
     _watch = _Watch(assignment, channel, describe)
     # A copy of a caller that has used torch.compile knows the hooked function by its identity.
-    if assignment.launcher == "torch" and "torch._dynamo" not in sys.modules:
+    if assignment.launcher == "torch" and not (caller.COPY_VARIABLE in os.environ and "torch._dynamo" in sys.modules):
         wrapt.register_post_import_hook(_watch.hook_torch, "torch.distributed.distributed_c10d")
 
 

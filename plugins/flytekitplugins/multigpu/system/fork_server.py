@@ -62,7 +62,7 @@ class Forked(wire.Message):
 
 def main(channel: child.Channel) -> None:
     channel.send(_preload(channel.receive(Preload).modules))
-    _serve(channel, reseed=True)
+    serve(channel, reseed=True)
 
 
 def serve_copies(channel: child.Channel, *, unsafe: str = "", owns_exit_handlers: bool = False) -> NoReturn:
@@ -79,7 +79,7 @@ def serve_copies(channel: child.Channel, *, unsafe: str = "", owns_exit_handlers
         os._exit(0)
     status = 1
     try:
-        _serve(channel, reseed=False, after_fork=_forget_exit_handlers)
+        serve(channel, reseed=False, after_fork=_forget_exit_handlers)
         status = 0
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
@@ -117,7 +117,7 @@ def _exit_as_python_would(status: int) -> NoReturn:
         os._exit(status)
 
 
-def _serve(channel: child.Channel, *, reseed: bool, after_fork: Callable[[], None] = lambda: None) -> None:
+def serve(channel: child.Channel, *, reseed: bool, after_fork: Callable[[], None] = lambda: None) -> None:
     agent = os.getppid()
     while request := _next_request(channel.socket):
         fork, fds = request

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from .. import supervisor
+from ..protocol import wire
 from ..protocol.workload import workload
 from . import caller, child, fork_server
 from .fork_client import ForkClient
@@ -58,9 +59,15 @@ class Spawner:
         """What the fork server was asked to import."""
         self.lacks_early_variables = False
         """Whether the fork server imported torch without a variable that the task's code sets for it."""
+        self.has_unseen_script = False
+        """Whether the task runs a script that may set such a variable, for all that is known so far."""
         self.task_server: ForkClient | None = None
         """A fork server that holds the task itself, and so can serve only ranks."""
+        self.rank_variables: set[str] = set()
+        """The names that ranks have been given on top of `environment`."""
         self._server: ForkClient | None = None
+        self._warm: tuple[ForkClient, Process] | None = None
+        """A fork of the fork server that has also imported the task's libraries, and so serves only its code."""
         self._preloaded: frozenset[str] = frozenset()
 
     async def warm_up(self, modules: Collection[str], environment: Mapping[str, str] | None = None) -> None:
@@ -70,8 +77,42 @@ class Spawner:
         previous, self._server = self._server, server
         if environment:
             self.environment = dict(environment)
+        self.drop_warm_server()
         if previous:
             await previous.close()
+
+    @property
+    def can_fork(self) -> bool:
+        return self._server is not None
+
+    @property
+    def has_warm_server(self) -> bool:
+        return self._warm is not None and self._warm[1].status is None
+
+    async def start_warm_server(self, entry: str, request: wire.Message) -> fork_server.Preloaded:
+        """It begins as a fork of the last one, and takes its place if it answers with its pid."""
+        origin = self._server
+        with _descriptors(ProcessLog("warm server", quiet=True)) as (ours, fds):
+            process = await self._fork(fork_server.Fork(entry, "warm-server", {}), fds, lasting=True, warm=True)
+        if process is None:
+            ours.close()
+            return fork_server.Preloaded((), unsafe="the fork server has died")
+        server, is_kept = ForkClient(self._tree, ours), False
+        try:
+            answer = await server.prepare(request)
+            if is_kept := answer.pid == process.pid and origin is self._server:
+                self.drop_warm_server()
+                self._warm = server, process
+            return answer
+        finally:
+            if not is_kept:
+                process.signal(signal.SIGKILL)
+                await server.close()
+
+    def drop_warm_server(self) -> None:
+        if self._warm:
+            self._closing = asyncio.ensure_future(self._warm[0].close())
+            self._warm = None
 
     async def _start_server(self, environment: Mapping[str, str]) -> ForkClient | None:
         with _descriptors(ProcessLog("fork server")) as (ours, fds):
@@ -108,7 +149,10 @@ class Spawner:
             await previous.close()
         with _descriptors(ProcessLog("import")) as (ours, fds):
             await self._create(
-                fork_server.Fork(workload().task_server_entry, "task-server", dict(environment)), fds, fresh=fresh
+                fork_server.Fork(workload().task_server_entry, "task-server", dict(environment)),
+                fds,
+                fresh=fresh,
+                warm=True,
             )
         self.task_server = ForkClient(self._tree, ours)
         if unsafe := (await self.task_server.prepare(request)).unsafe:
@@ -130,11 +174,17 @@ class Spawner:
         lasting: bool = False,
         stdin: int | None = None,
         server: ForkClient | None = None,
+        warm: bool = False,
     ) -> ChildProcess:
-        """Runs `main(channel)` of the module `entry`. `environment` adds to the pod's. `server` is tried first."""
+        """Runs `main(channel)` of the module `entry`. `environment` adds to the pod's. `server` is tried first.
+
+        A `warm` process runs the task's code, and may be forked from the warm server.
+        """
         request = fork_server.Fork(entry, title, dict(environment or {}))
         with _descriptors(output) as (ours, fds):
-            process = await self._create(request, fds, fresh=fresh, lasting=lasting, stdin=stdin, server=server)
+            process = await self._create(
+                request, fds, fresh=fresh, lasting=lasting, stdin=stdin, server=server, warm=warm
+            )
         return ChildProcess(process, await Link.over(ours), output)
 
     async def _create(
@@ -146,6 +196,7 @@ class Spawner:
         lasting: bool = False,
         stdin: int | None = None,
         server: ForkClient | None = None,
+        warm: bool = False,
     ) -> Process:
         passed = fds if stdin is None else [*fds, stdin]
         if server:  # A copy of the caller lacks what the agent has added.
@@ -154,7 +205,12 @@ class Spawner:
             whole = replace(request, environment={**added, **request.environment})
             if process := await server.fork(whole, passed, lasting):
                 return process
-        if self._server and not fresh and (process := await self._server.fork(request, passed, lasting)):
+        if not fresh and (process := await self._fork(request, passed, lasting=lasting, warm=warm)):
             return process
         command, environment = child.command(request.entry, request.title), {**self.environment, **request.environment}
         return self._tree.spawn(command, environment, fds, lasting=lasting, stdin=stdin)
+
+    async def _fork(self, request: fork_server.Fork, fds: list[int], *, lasting: bool, warm: bool) -> Process | None:
+        server = self._warm[0] if warm and self._warm and self.has_warm_server else None
+        process = await server.fork(request, fds, lasting) if server else None
+        return process or (await self._server.fork(request, fds, lasting) if self._server else None)

@@ -19,6 +19,7 @@ from ...early_variables.core import names
 from ...protocol.rank_messages import IN_RANK_VARIABLE
 from ...system import cuda_state, fork_server
 from ...system.child import Channel
+from ...warming.rank import watching as warming
 
 Parse = Callable[[Sequence[str]], Invocation]
 AroundImport = Callable[[Invocation], AbstractContextManager[object]]
@@ -28,6 +29,7 @@ _LIBRARY_DIRECTORIES = tuple({sysconfig.get_path("purelib"), sysconfig.get_path(
 
 def serve(channel: Channel, parse: Parse, around_import: AroundImport) -> None:
     request = channel.receive(fork_server.LoadTask)
+    warming.begin()
     fork_server.serve_copies(
         channel, unsafe=_load(request, parse(request.command), around_import), owns_exit_handlers=True
     )

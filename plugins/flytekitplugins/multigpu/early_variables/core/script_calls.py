@@ -51,6 +51,8 @@ def _texts(nodes: Sequence[ast.AST], values: Mapping[str, ast.expr]) -> Iterator
                 yield text
             case ast.Name(name) if name in values:
                 yield from _texts([values[name]], {other: values[other] for other in values if other != name})
+            case ast.Starred(ast.List([first, *_]) | ast.Tuple([first, *_])):
+                yield from _texts([first], values)
             case ast.IfExp() | ast.BoolOp() | ast.Subscript(ast.Dict()):
                 yield "\0"  # One of several, which no file is called.
             case _:

@@ -33,7 +33,16 @@ _SOON = 2.0
 _AT_ONCE = 0.1
 _ARCHIVE_MODULES = ("zipfile", "tarfile")
 # They look for modules, for a free name, or for what to copy or delete. None of them decides what work is left.
-_NOT_LISTING = ("importlib", "pkgutil", "tempfile", "linecache", "inspect", "flytekit", "flytekitplugins")
+_NOT_LISTING = (
+    "importlib",
+    "importlib_metadata",
+    "pkgutil",
+    "tempfile",
+    "linecache",
+    "inspect",
+    "flytekit",
+    "flytekitplugins",
+)
 _NOT_TESTING = (*_NOT_LISTING, "shutil")
 _NOT_RESUMING_FUNCTIONS = ("_get_next_version", "makedirs", "mkdir", "realpath", "_joinrealpath", "resolve", "touch")
 _PLUMBING = ("os", "genericpath", "posixpath", "pathlib", "glob", "fsspec", "lightning_utilities")

@@ -1,0 +1,1 @@
+"""A pod's part: what to load, and when."""

@@ -1,0 +1,1 @@
+"""The warm server: a fork server that has also imported the libraries, and has checked each import."""
