@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from devcluster.waiting import wait_until
 from flytekitplugins.multigpu import ElasticTorch
 from flytekitplugins.multigpu.early_variables.core import names
 from flytekitplugins.multigpu.early_variables.core.scan import UNSEEN_SCRIPT, Findings, scan
@@ -110,6 +111,7 @@ def test_a_variable_that_no_scan_can_find_takes_effect_and_a_restart_forks_again
     (jobs.shared / "restart").touch()
     job = start(jobs, 'os.environ["torch_allow_tf32_cublas_override".upper()] = "1"', ranks=1)
     job.wait_for_log("Ranks can be forked from now on")
+    wait_until(lambda: (jobs.shared / "round 0 of rank 0").exists() or None, 120, job.logs)
     (jobs.shared / "restart").unlink()
     assert json.loads(job.result()) == [[True, True]]
     assert (jobs.shared / "round 0 of rank 0").read_text() == "True"
