@@ -63,7 +63,7 @@ class BlobStore:
             return
         self.base, self._scheme = f"s3://{location.bucket}", "s3://"
         # By name, since importing Flyte 2's storage registers another class for s3.
-        from s3fs import S3FileSystem  # type: ignore[import-untyped]
+        from s3fs import S3FileSystem
 
         self._files = S3FileSystem(
             endpoint_url=location.url,

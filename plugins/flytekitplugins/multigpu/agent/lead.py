@@ -63,7 +63,8 @@ class Lead:
         counted = "in all" if pod.settings.max_restarts_is_total else "in a row without a newer checkpoint"
         log.info(f"Limits: {pod.settings.timeouts}. Restarts in place: at most {pod.settings.max_restarts} {counted}.")
         log.info(worst_case(pod.settings))
-        pod.listener.leads(self._coordinator.roster, self._term, lease.succession.handover.round if lease else -1)
+        succession = lease.succession if lease else None
+        pod.listener.leads(self._coordinator.roster, self._term, succession.handover.round if succession else -1)
         pod.to_coordinator = self._from_own_pod
         try:
             if lease:
