@@ -51,7 +51,7 @@ def main(crashes):
             runs.append(ClusterJob(name, stack.enter_context(contextlib.closing(harness(directory)))))
         for run in runs:
             run.wait_for_round(0)
-        time.sleep(8)  # Faults come once a job has trained for a while.
+        time.sleep(15)  # Faults come once a job has trained for a while.
         samples = {run.name: [] for run in runs}
         for run in runs * crashes:
             samples[run.name] += run.restart_times(1, after=1)

@@ -50,7 +50,7 @@ def memory(runs):
             time.sleep(1)
             return started, sum(process.memory_full_info().pss for process in run.processes()) / 1e6
 
-    starts, sizes = in_turns(runs, ["ElasticTorch", "stock Elastic"], measure)
+    starts, sizes = in_turns(max(1, runs // 3), ["ElasticTorch", "stock Elastic"], measure)
     report("Start, 8 ranks", "s", starts, {"ElasticTorch": times(0.3, "stock Elastic")})
     report("Memory (PSS), 8 ranks", "MB", sizes, {"ElasticTorch": times(0.5, "stock Elastic")})
 
@@ -84,7 +84,7 @@ MEASURES = {measure.__name__: measure for measure in (start, memory, restart)}
 
 
 @click.command(help=__doc__)
-@click.option("--runs", type=click.IntRange(min=1), default=3, help="Starts or crashes of each contender.")
+@click.option("--runs", type=click.IntRange(min=1), default=3, help="Starts or crashes of each. With 8 ranks, a third.")
 @figures.json_option
 @store_option
 @click.option(

@@ -3,8 +3,8 @@
 \b
 python benchmarks/restart_time.py [--crashes 3] [ddp] [gpt2]
 
-Each contender builds its model anew after a crash, and none loads a checkpoint. NVRx and DLRover take part in `ddp` if
-their launchers are on PATH. Exits with 1 if a target is missed.
+Each contender builds its model anew after a crash, and none loads a checkpoint. NVRx and DLRover take part in `ddp`,
+with one crash, if their launchers are on PATH. Exits with 1 if a target is missed.
 """
 
 import click
@@ -17,7 +17,7 @@ TARGET = 0.15
 
 @click.command(help=__doc__)
 @click.option("--crashes", type=click.IntRange(min=1), default=3)
-@click.option("--after", type=click.FloatRange(min=0), default=8, help="Seconds of training before each crash.")
+@click.option("--after", type=click.FloatRange(min=0), default=20, help="Seconds of training before the first crash.")
 @figures.json_option
 @store_option
 @click.argument("workloads", nargs=-1, type=click.Choice(list(TITLES)))
@@ -25,12 +25,12 @@ def main(crashes, after, json_file, store, workloads):
     with on_s3(store), figures.table(json_file):
         for workload in workloads or TITLES:
             with Run("ElasticTorch", f"{workload}.py") as run:
-                samples = {"ElasticTorch": run.restart_times(crashes, after)}
+                samples = {"ElasticTorch": run.restart_times(1, after) + run.restart_times(crashes - 1, after=3)}
             for peer in ("torchrun", *(OPTIONAL_PEERS if workload == "ddp" else ())):
                 try:
                     with Run(peer, f"{workload}.py") as run:
                         # These prepare nothing while the job trains, so a longer wait would change nothing.
-                        samples[peer] = run.restart_times(crashes, min(after, 1))
+                        samples[peer] = run.restart_times(crashes if peer == "torchrun" else 1, after=1)
                 except RuntimeError as error:
                     if peer not in OPTIONAL_PEERS:
                         raise

@@ -33,6 +33,7 @@ OUTCOMES = (
     [Benchmark("failover", "failover.py", 30, needs_root=True), Benchmark("hangs", "hangs.py jobs", 120)],
     [Benchmark("agent", "watching.py agent", 45)],
     [
+        Benchmark("coordinator", "coordinator.py"),
         Benchmark("simulate", "simulate.py", 45),
         Benchmark("restarts", "restarts.py", 45),
         Benchmark("drills", "drills.py", 45),
@@ -53,7 +54,6 @@ TIMES = (
     Benchmark("checks", "checks.py"),
     Benchmark("leftovers", "leftovers.py"),
     Benchmark("guard", "hangs.py guard"),
-    Benchmark("coordinator", "coordinator.py"),
     Benchmark("scale", "scale.py", needs_root=True),
 )
 GROUPS = {"outcomes": [each.name for row in OUTCOMES for each in row], "times": [each.name for each in TIMES]}

@@ -4,7 +4,8 @@
 python benchmarks/saving.py [--seconds 40] [loop] [trainer]
 
 It is the time that passes between one step's end and the next one's forward pass, less what passes there in the same
-script when nothing saves. Exits with 1 if the target is missed.
+script when nothing saves. The first seconds are left out, since they hold what happens only once.
+Exits with 1 if the target is missed.
 """
 
 import itertools
@@ -22,15 +23,17 @@ CASES = {
     "trainer": (("ElasticTorch, auto_resume", f"trainer.py {NEVER}"), ("ElasticTorch", f"trainer.py {NEVER}")),
 }
 TARGET = 1
+SETTLING = 3
 
 
 def watch(contender, script, seconds):
     """The gaps between steps, the time that all took, and how many checkpoints reached the store."""
     with Run(contender, script, ranks=2) as run:
-        run.wait_for_round(0)
-        time.sleep(seconds)
+        began = run.wait_for_round(0) + SETTLING
+        time.sleep(SETTLING + seconds)
         run.wait_for("step", len(run.events("step")) + 1)
-        steps, stored = run.events("step"), [uri for uri in run.stored() if "/manifests/" in uri]
+        steps = [step for step in run.events("step") if step["time"] > began]
+        stored = [uri for uri in run.stored() if "/manifests/" in uri]
     gaps = [after["began"] - before["time"] for before, after in itertools.pairwise(steps)]
     return gaps, steps[-1]["time"] - steps[0]["time"], len(stored)
 
@@ -42,18 +45,20 @@ def watch(contender, script, seconds):
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
 def main(seconds, json_file, store, cases):
     with on_s3(store), figures.table(json_file):
-        shares, pauses = {}, {}
+        shares, pauses, every_step = {}, {}, {}
         for case in cases or CASES:
             saving, plain = CASES[case]
-            usual = statistics.mean(watch(*plain, 4)[0])
+            usual = statistics.median(watch(*plain, 2)[0])
             gaps, took, stored = watch(*saving, seconds)
             if not stored:
                 raise click.ClickException(f"The {case} stored no checkpoint in {seconds:g} s.")
             shares[case] = [100 * (sum(gaps) - usual * len(gaps)) / took]
+            every_step[case] = [1e6 * (statistics.median(gaps) - usual)]
             pauses[case] = [1000 * gap for gap in gaps if gap > usual + 0.005] or [0]
         figures.report("Saving, of training time", "%", shares, dict.fromkeys(shares, figures.at_most(TARGET)))
         figures.report("Pauses of over 5 ms", "ms", pauses)
-        figures.report("Their number", "", {case: [sum(map(bool, each))] for case, each in pauses.items()})
+        figures.report("Added to every step", "µs", every_step)
+        figures.report("Number of pauses", "", {case: [sum(map(bool, each))] for case, each in pauses.items()})
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import click
 import kit  # noqa: F401
 import psutil
 from flyteidl.core.tasks_pb2 import TaskTemplate
+from flyteidl.plugins.kubeflow import pytorch_pb2
 
 from devcluster import Cluster, PodPlan
 from devcluster.waiting import wait_until
@@ -33,7 +34,7 @@ def start(cluster, shared, pods, startup, plans=None):
     task = ["pyflyte-execute", "--output-prefix", "{{.outputPrefix}}"]
     arguments = ["python", str(HERE / "light_pod.py"), *job.agent_command()[1:], *task]
     template = TaskTemplate(id={"name": "light"}, type="pytorch", task_type_version=1, container={"args": arguments})
-    template.custom.update(pytorch_job(job, None))
+    template.custom.update(pytorch_job(job, None, pytorch_pb2))
     return cluster.start(template, env={"BENCH_DIRECTORY": str(shared), "PYTHONPATH": str(HERE)}, plans=plans)
 
 

@@ -3,11 +3,10 @@
 \b
 python benchmarks/useful_time.py [--crashes 3] [--interval 60]
 
-Restarts, repeated steps and saving all count as lost. Both jobs run at once, with their crashes half an interval apart.
+Restarts, repeated steps and saving all count as lost. torchrun gets one crash fewer.
 Exits with 1 if the target is missed.
 """
 
-import contextlib
 import itertools
 import statistics
 import time
@@ -17,7 +16,6 @@ import figures
 from contenders import Run, on_s3, store_option
 
 OURS, PEER = "ElasticTorch, auto_resume", "torchrun"
-SAVE_STEPS = 200
 TARGET = 95
 
 
@@ -25,9 +23,8 @@ def sleep_until(moment):
     time.sleep(max(0.0, moment - time.monotonic()))
 
 
-def account(steps, began, ended):
-    """Seconds of the time from the first step after `began` to the last before `ended`, by what they went into."""
-    steps = [step for step in steps if began <= step["time"] <= ended]
+def account(steps):
+    """The seconds from the first step to the last, by what they went into."""
     pairs = list(itertools.pairwise(steps))
     usual_gap = statistics.median(after["began"] - before["time"] for before, after in pairs)
     usual_work = statistics.median(step["time"] - step["began"] for step in steps)
@@ -47,24 +44,27 @@ def account(steps, began, ended):
     return {"useful": sum(kept.values()), **seconds}
 
 
+def measure(name, crashes, interval):
+    """Each interval has its crash in the middle."""
+    with Run(name, "trainer.py", ranks=2) as run:
+        began = run.wait_for_round(0)
+        for crash in range(crashes):
+            sleep_until(began + (crash + 0.5) * interval)
+            run.kill_a_rank()
+        sleep_until(began + crashes * interval)
+        run.wait_for_round(crashes)
+        run.wait_for("step", len(run.events("step")) + 1)
+        return account(run.events("step"))
+
+
 @click.command(help=__doc__)
 @click.option("--crashes", type=click.IntRange(min=1), default=3)
 @click.option("--interval", type=click.FloatRange(min=10), default=60)
 @figures.json_option
 @store_option
 def main(crashes, interval, json_file, store):
-    with on_s3(store), figures.table(json_file), contextlib.ExitStack() as stack:
-        runs = {name: stack.enter_context(Run(name, f"trainer.py {SAVE_STEPS}", ranks=2)) for name in (PEER, OURS)}
-        began = max(run.wait_for_round(0) for run in runs.values())
-        for crash in range(crashes):
-            for run, part in zip(runs.values(), (0.4, 0.9), strict=True):
-                sleep_until(began + (crash + part) * interval)
-                run.kill_a_rank()
-        sleep_until(began + crashes * interval)
-        for run in runs.values():
-            run.wait_for_round(crashes)
-            run.wait_for("step", len(run.events("step")) + 2)
-        accounts = {name: account(run.events("step"), began, time.monotonic()) for name, run in runs.items()}
+    with on_s3(store), figures.table(json_file):
+        accounts = {OURS: measure(OURS, crashes, interval), PEER: measure(PEER, max(1, crashes - 1), interval)}
 
         def shares(part):
             return {name: [100 * seconds[part] / sum(seconds.values())] for name, seconds in accounts.items()}

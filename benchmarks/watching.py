@@ -19,7 +19,7 @@ from figures import at_most, report
 
 RANKS, STEP, PARTS = 2, 0.01, 10
 # What a pod does once, after its ranks have started, is no cost of a step.
-SETTLING = 8
+SETTLING = 12
 PAIRS = {"ElasticTorch": "torchrun", "SafeHorovod": "horovodrun"}
 # At its default of 1 ms, Horovod's own thread takes more CPU time than the steps do.
 QUIET_HOROVOD = {"HOROVOD_CYCLE_TIME": "25"}
@@ -28,6 +28,14 @@ QUIET_HOROVOD = {"HOROVOD_CYCLE_TIME": "25"}
 def cpu_seconds(pid):
     """To the nanosecond, from the clock that clock_getcpuclockid(3) names. /proc counts in ticks of 10 ms."""
     return time.clock_gettime(~pid << 3 | 2)
+
+
+def cpu_beside_the_ranks(run):
+    seconds = {}
+    for pid in {each.pid for each in run.processes()} - {each["pid"] for each in run.events("running")}:
+        with contextlib.suppress(OSError):
+            seconds[pid] = cpu_seconds(pid)
+    return seconds
 
 
 def cpu_for_each_step(run, first, steps):
@@ -48,11 +56,11 @@ def measure_steps(ours, bare, steps):
         for run in runs.values():
             run.wait_for_round(0)
         time.sleep(SETTLING)
-        others = {each.pid for each in runs[ours].processes()} - {each["pid"] for each in runs[ours].events("running")}
         firsts = {title: len(run.events("steps")) for title, run in runs.items()}
-        began, before = time.monotonic(), sum(map(cpu_seconds, others))
+        began, before = time.monotonic(), cpu_beside_the_ranks(runs[ours])
         samples = {title: cpu_for_each_step(run, firsts[title], steps) for title, run in runs.items()}
-        cores = (sum(map(cpu_seconds, others)) - before) / (time.monotonic() - began)
+        spent = sum(cpu - before.get(pid, 0) for pid, cpu in cpu_beside_the_ranks(runs[ours]).items())
+        cores = spent / (time.monotonic() - began)
     return {**samples, ours: [cpu + cores * STEP / RANKS for cpu in samples[ours]]}, cores
 
 

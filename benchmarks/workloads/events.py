@@ -6,8 +6,6 @@ import time
 from pathlib import Path
 
 RANK = int(os.environ.get("HOROVOD_RANK") or os.environ["RANK"])
-# A GPU would be doing the work, and the cores would be free meanwhile.
-GPU_SECONDS = 0.1
 
 
 def note(event, **fields):
@@ -16,7 +14,7 @@ def note(event, **fields):
         events.write(line + "\n")
 
 
-def clock_steps(model, number=lambda: None):
+def clock_steps(model, number=lambda: None, gpu_seconds=0.1):
     """Notes each rank's first optimizer step, and every step of rank 0 from its forward pass on."""
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -31,7 +29,7 @@ def clock_steps(model, number=lambda: None):
         if is_first:
             note("running")
             is_first = False
-        time.sleep(GPU_SECONDS)
+        time.sleep(gpu_seconds)  # A GPU would be doing the work, and the cores would be free meanwhile.
         if RANK == 0:
             note("step", began=began, number=number())
 

@@ -1,4 +1,4 @@
-"""A Trainer script that knows nothing of this package, on 3 MB of state: trainer.py SAVE_STEPS"""
+"""A Trainer script that knows nothing of this package, on 3 MB of state: trainer.py [SAVE_STEPS]"""
 
 import os
 import sys
@@ -13,7 +13,7 @@ config = GPT2Config(vocab_size=2048, n_positions=16, n_embd=64, n_layer=2, n_hea
 arguments = TrainingArguments(
     "out",
     max_steps=10**6,
-    save_steps=int(sys.argv[1]),
+    save_steps=int(sys.argv[1]) if sys.argv[1:] else TrainingArguments.save_steps,
     save_total_limit=2,
     per_device_train_batch_size=2,
     use_cpu=True,
@@ -24,5 +24,5 @@ arguments = TrainingArguments(
 )
 data = [{"input_ids": row, "labels": row} for row in torch.randint(config.vocab_size, (1024, config.n_positions))]
 trainer = Trainer(AutoModelForCausalLM.from_config(config), arguments, train_dataset=data)
-clock_steps(trainer.model, lambda: trainer.state.global_step)
+clock_steps(trainer.model, lambda: trainer.state.global_step, gpu_seconds=0.04)
 trainer.train(resume_from_checkpoint=get_last_checkpoint("out") if os.path.isdir("out") else None)
