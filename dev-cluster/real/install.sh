@@ -6,7 +6,7 @@ checkout=$1 environment=$2
 
 case $HOROVOD in
     1) extra='[horovod]' ;;
-    0) extra= ;;
+    0) extra='[torch]' ;;
     *) echo "HOROVOD must be 1 or 0, not '$HOROVOD'." >&2 && exit 2 ;;
 esac
 if [[ -n ${TORCH_INDEX:-} ]]; then

@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def call(home, method, is_automatic, **kwargs):
     return automatic.run(method, method.__self__, (), kwargs)
 
 
-def train(crash_at=None, is_automatic=True, seen=None, patience=None, poison_at=None, **options):
+def train(crash_at=None, is_automatic=True, seen=None, patience=None, poison_at=None, is_temporary=False, **options):
     import transformers
 
     class Model(torch.nn.Module):
@@ -56,7 +57,8 @@ def train(crash_at=None, is_automatic=True, seen=None, patience=None, poison_at=
     transformers.set_seed(0)
     results = []
     for fold in range(2):  # noqa: B007
-        arguments = transformers.TrainingArguments("out", remove_unused_columns=False, **{**defaults, **options})
+        out = tempfile.mkdtemp(dir=".") if is_temporary else "out"
+        arguments = transformers.TrainingArguments(out, remove_unused_columns=False, **{**defaults, **options})
         callbacks = [Watcher(), *([transformers.EarlyStoppingCallback(patience)] if patience else [])]
         trainer = transformers.Trainer(model := Model(), arguments, collate, Points(), Points(), callbacks=callbacks)
         output = call("trainer", trainer.train, is_automatic)
@@ -64,7 +66,7 @@ def train(crash_at=None, is_automatic=True, seen=None, patience=None, poison_at=
         best = trainer.state.best_model_checkpoint
         weights = [p.tolist() for p in model.parameters()], best and Path(best, "model.safetensors").read_bytes()
         results += [output.global_step, output.training_loss, losses, weights]
-    return results, sorted(map(str, Path("out").glob("*/*")))
+    return results, sorted(str(path.relative_to(out)) for path in Path(out).glob("*/*"))
 
 
 BY_EPOCH = {"eval_strategy": "epoch", "lr_scheduler_type": "reduce_lr_on_plateau"}
@@ -75,13 +77,14 @@ BY_EPOCH["lr_scheduler_kwargs"] = {"patience": 0, "mode": "max"}
     "options",
     [
         {},
-        {"save_only_model": True},
+        {"save_only_model": True, "is_temporary": True},
         {"patience": 2, "max_steps": 20, "load_best_model_at_end": True},
         {"save_strategy": "no", "eval_strategy": "no", "gradient_accumulation_steps": 3},
         {**BY_EPOCH, "save_steps": 2},
     ],
     ids=["defaults", "save_only_model", "load_best", "never_saves", "plateau"],
 )
+@pytest.mark.exhaustive(except_for=["defaults", "save_only_model", "load_best"])
 def test_trainer(attempts, options):
     undisturbed, seen = attempts.first(train, is_automatic=False, **options), []
     crashes = [(0, 2), (0, 3), (0, 4), (0, 7), (1, 0), (1, 6), (1, 8)]

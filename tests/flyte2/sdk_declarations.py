@@ -169,7 +169,7 @@ def layers_of(image):
 def test_the_image(tmp_path):
     (wheel := tmp_path / "plugin-1-py3-none-any.whl").write_bytes(b"1")
     image = multigpu_flyte2_image(wheel, cuda=None, defaults={"TIMEOUT_HANG": "2m"}, registry="example.com")
-    assert "--torch-backend cpu '/opt/flyte-multigpu/plugin-1-py3-none-any.whl[flyte2]'" in layers_of(image)
+    assert "--torch-backend cpu '/opt/flyte-multigpu/plugin-1-py3-none-any.whl[flyte2,torch]'" in layers_of(image)
     assert image._layers[-1].commands[-1].endswith("flyte-multigpu doctor")
     assert image.with_pip_packages("numpy").uri.startswith("example.com/flyte-multigpu:")
     built = multigpu_flyte2_image(GIT, horovod=True)

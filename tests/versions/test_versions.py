@@ -51,6 +51,10 @@ def test_checks_a_crash_a_hang_and_a_resumed_success(jobs):
         if run == 0:
             (state := Path(checkpoints.scratch_dir(), "state")).write_text("1")
             checkpoints.save(state, step=1)
+        loader, seen = gang.torch.utils.data.DataLoader(range(4), num_workers=1), {"batches": []}
+        for _, batch in checkpoints.steps(run + 1, loader, model=model, seen=seen):
+            seen["batches"].append((run, batch.item()))
+        assert seen["batches"] == [(each, each) for each in range(run + 1)]
         gang.sum()
         if (run, gang.rank) == (0, 1):
             os.kill(os.getpid(), signal.SIGSEGV)

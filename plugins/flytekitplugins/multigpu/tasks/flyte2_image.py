@@ -48,7 +48,7 @@ def multigpu_flyte2_image(
 
     steps.refuse_bad_versions(torch, cuda)
     environment = steps.environment(defaults or {}, {})
-    source, extras = os.fspath(plugin), "[flyte2,horovod]" if horovod else "[flyte2]"
+    source, extras = os.fspath(plugin), "[flyte2,horovod]" if horovod else "[flyte2,torch]"
     pins = [f"torch=={torch}", f"flyte=={flyte.version()}"]
     index_option = steps.index_option(cuda, torch_index)
     is_git = source.startswith("git+")

@@ -48,7 +48,7 @@ def multigpu_image(
     extra_indexes = [torch_index, *(given.pip_extra_index_url or [])] if torch_index else given.pip_extra_index_url
     pip_extra_args = " ".join(filter(None, [steps.index_option(cuda, torch_index), given.pip_extra_args]))
 
-    pin, extra = f"torch=={torch}", "[horovod]" if horovod else ""
+    pin, extra = f"torch=={torch}", "[horovod]" if horovod else "[torch]"
     packages, tools, files, commands = [pin], steps.system_packages(cuda, horovod), [], []
     if (source := os.fspath(plugin)).startswith("git+"):
         packages.append(f"{DISTRIBUTION}{extra} @ {steps.pinned_git_url(source)}")

@@ -7,6 +7,7 @@ import copy
 import inspect
 import json
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from .run import users_handlers, write_training_state
 _STATE = "trainer_state.json"
 _BASE = ADDITIONS / "base"
 """In a snapshot that holds only what the user's checkpoint of its step lacks. It has that one's path in the store."""
-_BEST = ADDITIONS / "best.json"
+_PLACES = ADDITIONS / "own-files.json"
 _METHODS = ("_run_epoch", "_finalize_training", "_maybe_log_save_evaluate", "_save_checkpoint", "_load_rng_state")
 _COUNTS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
@@ -66,6 +67,8 @@ class _Run(transformers.TrainerCallback):
         self._own: Path | None = None
         """The user's checkpoint, for as long as it has the present state."""
         self._own_listing: list[str] = []
+        self._own_folders: list[str] = []
+        """The user's newest checkpoint, and then the best if there is one."""
         self._earlier_seconds = 0.0
 
     def resume(self, given: Any) -> Path | None:
@@ -104,8 +107,7 @@ class _Run(transformers.TrainerCallback):
             counts = json.loads(files[trainer.args.process_index % len(files)].read_text())
             trainer._tr_loss += counts.pop("loss")
             vars(trainer).update(counts)
-            for best in own_files.read_places(self._resumed / _BEST).values():
-                trainer.state.best_model_checkpoint = trainer.state.best_model_checkpoint or best
+            self._take_over_checkpoints(own_files.read_places(self._resumed / _PLACES))
         self._training.begin([trainer.model])
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -121,6 +123,17 @@ class _Run(transformers.TrainerCallback):
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._is_in_epoch = False
+
+    def _take_over_checkpoints(self, places: dict[str, str]) -> None:
+        """They have been put back where they were, and `output_dir` may be a new temporary folder."""
+        trainer, best = self._trainer, resuming.state_in(Path(str(self._resumed))).best_model_checkpoint
+        for before, source in places.items():
+            target = os.path.join(trainer.args.output_dir, os.path.basename(source))
+            if trainer.args.should_save and os.path.isdir(source) and not os.path.isdir(target):
+                shutil.copytree(source, target)
+            self._own_folders.append(source)
+            if before == best:
+                trainer.state.best_model_checkpoint = target if os.path.isdir(target) else source
 
     def _after_step_or_epoch(self, log_save_evaluate: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         log_save_evaluate(*args, **kwargs)
@@ -155,7 +168,8 @@ class _Run(transformers.TrainerCallback):
         if note and set(listings[peers.rank]).issuperset(path for listing in listings for path in listing):
             note.unlink()
         self._own, self._own_listing = folder, listings[peers.rank]
-        training.own_files_changed([folder, *filter(None, [state.best_model_checkpoint])])
+        self._own_folders = [str(folder), *filter(None, [state.best_model_checkpoint])]
+        training.own_files_changed(self._own_folders)
 
     def _write(self, folder: Path) -> None:
         trainer, args = self._trainer, self._trainer.args
@@ -173,7 +187,7 @@ class _Run(transformers.TrainerCallback):
         if args.process_index == 0:
             (folder / resuming.MARK).touch()
             _write_state(trainer, folder)
-            own_files.write_places(folder / _BEST, filter(None, [trainer.state.best_model_checkpoint]))
+            own_files.write_places(folder / _PLACES, self._own_folders)
             if self._own:
                 (folder / _BASE).write_text(own_files.stored_name(self._own))
 
