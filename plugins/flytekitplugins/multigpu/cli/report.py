@@ -63,7 +63,7 @@ def _output_prefix(execution: Execution, attempt: int | None) -> str:
 def _find(place: str) -> model.Report:
     folder, _, name = place.rpartition("/")
     path = blobs.local_path(place)
-    prefix = (folder or ".") if name in (model.DECK_NAME, "report.html", "outputs.pb", "error.pb") else place
+    prefix = (folder or ".") if name in ("deck.html", "report.html", "outputs.pb", "error.pb") else place
     is_file = prefix == place and (name.endswith(".json") or bool(path and path.is_file()))
     for uri in [place] if is_file else [blobs.join(prefix, n) for n in (model.FILE_NAME, model.RUNNING_FILE_NAME)]:
         try:

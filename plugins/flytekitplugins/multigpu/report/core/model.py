@@ -16,7 +16,6 @@ from ...redaction import current_redactor
 VERSION = 1
 FILE_NAME = "multigpu-report.json"
 RUNNING_FILE_NAME = "multigpu-report-so-far.json"
-DECK_NAME = "deck.html"
 MAX_TEXT_CHARACTERS = 1_000
 # Readers go by these fields, and none holds text of the task's.
 _NEVER_REDACTED = {"kind", "outcome", "status", "fate", "origin", "release", "code"}
