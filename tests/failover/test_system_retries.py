@@ -101,6 +101,18 @@ def test_a_save_that_follows_the_verdict_is_progress():
     Flyte2Job(Guarded()).run(scenario)
 
 
+def test_a_snapshot_that_goes_with_its_pod_is_no_progress():
+    async def scenario(job):
+        while await new_round(job):
+            for message in (m.Resumed(1), m.Progressed(50, is_stored=False)):
+                job.lead.run(job.lead.pod.send, message)
+            await asyncio.sleep(0.1)
+            harm(job, "error")
+        assert (await job.finish()).origin == ExecutionError.USER and len(job.rounds) == 4
+
+    Flyte2Job(Guarded()).run(scenario)
+
+
 @KINDS
 @pytest.mark.parametrize("fault", ["error", "kill"])
 def test_without_conditional_writes_the_retry_is_the_users(kind, config, fault):

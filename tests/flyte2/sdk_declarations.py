@@ -202,6 +202,37 @@ def test_explain(tmp_path, monkeypatch):
     assert "flytekit" not in sys.modules
 
 
+@pytest.mark.parametrize("kind", [ElasticTorch, SafeHorovod])
+def test_a_jobset_is_a_clustered_task_whose_restarts_cost_no_retry(kind):
+    task = declare(kind(nnodes=3, nproc_per_node=8, scheduler="jobset"))
+    template = template_of(task)
+    assert (template.type, template.task_type_version) == ("clustered-task", 1)
+    assert MessageToDict(template.custom) == {
+        "replicas": 3,
+        "nprocPerNode": 8,
+        "failurePolicy": {"maxRestarts": 100},
+        "ttlSecondsAfterFinished": 3600,
+    }
+    assert "--layout=jobset" in container_of(task)[0] and "JobSet" in explain(task, {}).text()
+    policy = RunPolicy(backoff_limit=7, ttl_seconds_after_finished=60)
+    custom = MessageToDict(template_of(declare(kind(nnodes=2, scheduler="jobset", run_policy=policy))).custom)
+    assert (custom["failurePolicy"], custom["ttlSecondsAfterFinished"]) == ({"maxRestarts": 7}, 60)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"spares": 1}, "spares: a JobSet starts all its pods anew"),
+        ({"nnodes": "2:4"}, "a range of nnodes: a JobSet starts all its pods anew"),
+        ({"run_policy": RunPolicy(active_deadline_seconds=60)}, "gives a JobSet no deadline"),
+        ({"run_policy": RunPolicy(clean_pod_policy="all")}, "ends only when all its pods have exited"),
+    ],
+)
+def test_a_jobset_refuses_what_it_cannot_do(fields, reason):
+    with pytest.raises(ValueError, match=reason):
+        declare(ElasticTorch(**{"nnodes": 2, "scheduler": "jobset", **fields}))
+
+
 def test_the_configs_of_flyte_1_alone_are_refused():
     """Last, since they import flytekit."""
     for config in (plugin.HorovodJob(worker=plugin.Worker(replicas=2)), plugin.PyTorch(num_workers=1)):

@@ -231,3 +231,43 @@ def test_a_guarded_task_resumes_after_system_retries_until_one_brings_no_progres
     assert (killed, set(retried), last) == (("Interrupted", "system"), {("Flaky", "system")}, ("Flaky", "user"))
     assert "the node is bad" in error.message and "1 in a row have led to no newer checkpoint" in error.message
     assert "run 1 has 0" in job.logs() and "run 2 has 1" in job.logs()
+
+
+@on("flyte2")
+@pytest.mark.slow
+def test_steps_and_auto_resume_go_on_after_system_retries(jobs):
+    def fit() -> str:
+        import flyte.errors
+        import lightning
+        import torch
+
+        run, state = count_run(), {"sum": 0}
+
+        def work(name, step):
+            print(f"run {run} does {name} {step}")
+            if (run, name, step) in ((0, "loop", 4), (1, "fit", 4)):
+                raise flyte.errors.RuntimeSystemError("Flaky", "the node is bad")
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.zeros(()))
+
+            def training_step(self, batch):
+                work("fit", self.global_step)
+                return -self.weight * batch.sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=1)
+
+        for step in checkpoints.steps(6, state=state):
+            work("loop", step)
+            state["sum"] += step
+        quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "logger": False}
+        lightning.Trainer(max_epochs=1, **quiet).fit(model := Model(), torch.utils.data.DataLoader(range(6)))
+        return f"{state['sum']} {model.weight.item():g}"
+
+    job = jobs.start(fit, ElasticTorch(auto_resume=True))
+    assert job.result() == "15 15"
+    assert endings(job) == [("Flaky", "system")] * 2
+    assert [job.logs().count(f"does {name} 0\n") for name in ("loop", "fit")] == [1, 1]

@@ -282,18 +282,16 @@ class Coordinator:
             self._control.handle(now, round, member, message)
 
     def _on_resumed(self, step: int | None) -> None:
-        newest = self._budget.account.newest_step
         self._budget.resumed(step)
         self._asks_for_checkpoints = True
-        # A save on SIGTERM comes after the verdict, so only the next lead learns of it.
-        if self._budget.account.newest_step != newest and self._retries.progressed(step):
+        if self._retries.resumed(step):
             self._actions.append(Renew())
 
     def _on_checkpoint(self, now: float, round: CurrentRound, saved: m.Progressed) -> None:
         was_used = self._budget.used
         if not self._budget.saved(saved.step):
             return
-        if self._retries.progressed(saved.step) or self._budget.used != was_used:
+        if (saved.is_stored and self._retries.progressed(saved.step)) or self._budget.used != was_used:
             self._actions.append(Renew())
         is_training = round.state is RoundState.RUNNING and not (round.failure or round.returned or round.awaiting)
         can_stop = is_training and saved.is_whole and self._asks_for_checkpoints

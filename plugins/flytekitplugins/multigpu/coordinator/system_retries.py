@@ -21,6 +21,7 @@ class Relaunches:
     """Since the last progress."""
     without_a_step: int = 0
     """Since the last progress by a checkpoint that has a step."""
+    newest_step: int | None = None
 
 
 class SystemRetries:
@@ -29,10 +30,18 @@ class SystemRetries:
         self.account = account
 
     def progressed(self, step: int | None) -> bool:
-        """Whether that changes the account."""
+        """For a checkpoint in the blob store: new pods find no other. Returns whether that takes back a retry."""
         before = self.account
-        self.account = Relaunches(0, before.without_a_step if step is None else 0)
-        return self.account != before
+        if step is None:
+            self.account = replace(before, in_a_row=0)
+        else:
+            self.account = Relaunches(newest_step=max(step, before.newest_step or 0))
+        return (before.in_a_row, before.without_a_step) != (0, self.account.without_a_step)
+
+    def resumed(self, step: int | None) -> bool:
+        """As `progressed`. A save on SIGTERM comes after the verdict, so only the next lead learns of it."""
+        newest = self.account.newest_step
+        return step is not None and (newest is None or step > newest) and self.progressed(step)
 
     def charge(self, failure: Failure) -> Failure:
         """Counts the retry that it asks for. If none is left, returns it as the user's, with the reason."""
@@ -46,7 +55,7 @@ class SystemRetries:
             return _as_the_users(failure, f"{spent} ({SYSTEM_RETRIES})")
         if account.without_a_step >= max(self._most, _MOST_WITHOUT_A_STEP):
             return _as_the_users(failure, f"{account.without_a_step} have led to no checkpoint that has a step")
-        self.account = Relaunches(account.in_a_row + 1, account.without_a_step + 1)
+        self.account = replace(account, in_a_row=account.in_a_row + 1, without_a_step=account.without_a_step + 1)
         return failure
 
 

@@ -71,9 +71,8 @@ def make(task: DrilledTask, fault: FaultName, *, timeout: float, checkpoint_time
     if name and timeout < getattr(settings.timeouts, name):
         timeouts[name], shortened = timeout, (name, timeout)
     has_spare = own.pods > 1 if fault == "bad-node" else fault in _TAKING_A_POD and own.pods > own.min_pods
-    job = replace(
-        as_local(own, spares=int(has_spare and CLUSTERS[own.layout].replaces_pods)), timeouts=Timeouts(**timeouts)
-    )
+    has_spare &= CLUSTERS[own.layout].replaces_pods
+    job = replace(as_local(own, spares=int(has_spare)), timeouts=Timeouts(**timeouts))
     if fault == "shrink":
         job = replace(job, layout="pytorch", max_pods=own.min_pods + 1)
     return Plan(task, fault, job, settings, shortened, checkpoint_timeout, to_end)

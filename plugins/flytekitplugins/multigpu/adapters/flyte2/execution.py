@@ -61,6 +61,8 @@ class Flyte2Run:
         failure = replace(internals.failure_of(error), detail="")
         asks_for_retry = type(error) is flyte.errors.RuntimeUserError
         is_ordinary = failure.recoverable and failure.origin == "user" and not asks_for_retry
+        if isinstance(error, flyte.errors.RuntimeSystemError):  # The function may raise it too.
+            return replace(failure, remedy="see the trace below: it reports a fault of the system, not of the code.")
         return replace(failure, restartable=asks_for_retry, remedy=_REMEDY if is_ordinary else "")
 
     def run(self, on_function_end: Callable[[], None]) -> Execution:
