@@ -32,7 +32,7 @@ def account(steps):
     for before, step in pairs:
         whole, work = step["time"] - before["time"], step["time"] - step["began"]
         is_first = step["pid"] != before["pid"]
-        useful = min(work, usual_work) if is_first else min(whole, work + usual_gap)
+        useful = min(work, usual_work) if is_first else work + usual_gap
         seconds["restarts" if is_first else "saving"] += whole - useful
         if step["number"] <= steps[0]["number"]:
             seconds["repeated steps"] += useful
