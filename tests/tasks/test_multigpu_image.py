@@ -56,7 +56,7 @@ def test_cpu_from_a_wheel_and_a_mirror():
     assert "apt-get" not in dockerfile and "nvidia/cuda" not in dockerfile
     assert [line for line in requirements if "multigpu" in line] == []
     assert commands == [
-        f"uv pip install --torch-backend cpu --index-url=http://mirror/simple /root/{WHEEL} torch==2.13.0",
+        f"uv pip install --torch-backend cpu --index-url=http://mirror/simple '/root/{WHEEL}[torch]' torch==2.13.0",
         "flyte-multigpu doctor",
     ]
 

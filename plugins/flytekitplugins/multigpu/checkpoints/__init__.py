@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .core.format import MAX_STEP
-from .core.messages import SCRATCH_VARIABLE
 
 if TYPE_CHECKING:
     from .lightning import LightningCallback as LightningCallback
@@ -86,9 +85,7 @@ def scratch_dir() -> Path:
     """A directory that a pod's ranks share. It stays through restarts in place, and goes with the pod."""
     from .rank import session
 
-    directory = Path(os.environ.get(SCRATCH_VARIABLE) or Path(session.own_directory().name, "scratch"))
-    directory.mkdir(parents=True, exist_ok=True)
-    return directory
+    return session.scratch_dir()
 
 
 if not TYPE_CHECKING:

@@ -21,7 +21,7 @@ from ..core import resuming
 from ..core import training_messages as t
 from ..core.attempts import Attempt
 from ..core.format import Name, Unusable
-from ..core.messages import KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
+from ..core.messages import SCRATCH_VARIABLE, KeepCheckpoints, SaveId, SaveIsWhole, Source, TakeSnapshot
 from ..core.pod_checkpoints import PodCheckpoints
 from ..core.series import log
 from ..core.snapshots import Snapshot
@@ -129,7 +129,7 @@ class PlainTask(Session):
     round = 0
 
     def __init__(self, attempt: Attempt) -> None:
-        directory = tempfile.mkdtemp(dir=own_directory().name)
+        directory = tempfile.mkdtemp(dir=_own_directory().name)
         order = KeepCheckpoints(attempt, 0, directory, socket.gethostname())
         self._checkpoints, self._trainings = PodCheckpoints(order), Trainings(order)
         self._last: Name | None = None
@@ -178,8 +178,14 @@ def _store(checkpoints: PodCheckpoints, snapshot: Snapshot, whole: SaveIsWhole) 
 _plain_task = functools.cache(PlainTask)
 
 
+def scratch_dir() -> Path:
+    directory = Path(os.environ.get(SCRATCH_VARIABLE) or Path(_own_directory().name, "scratch"))
+    directory.mkdir(parents=True, exist_ok=True)
+    return directory
+
+
 @functools.cache
-def own_directory() -> tempfile.TemporaryDirectory[str]:
+def _own_directory() -> tempfile.TemporaryDirectory[str]:
     """Removed when the process exits."""
     if parent := variable(os.environ, "FLYTE_MULTIGPU_SCRATCH_DIR"):
         os.makedirs(parent, exist_ok=True)

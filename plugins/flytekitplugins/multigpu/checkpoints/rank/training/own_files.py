@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ....protocol import wire
-from ... import scratch_dir
 from ...core import files
 from ...core.format import OWN_FILES
 from ...core.training_messages import FindTraining, StoredTraining
-from ..session import Session
+from ..session import Session, scratch_dir
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from ....protocol.messages import AskedForCheckpoint, Progressed, Resumed
 from ....sections import slow_section
 from ....settings.platform import RESUME_FROM
 from ....system import disk
-from ... import scratch_dir
 from ...core import volumes
 from ...core.messages import SaveId
 from ...core.training_messages import CountUploads, SnapshotKept, StoreSnapshot
@@ -59,7 +58,7 @@ class Training:
         self.weights = Weights(())
         self._is_asked_for = is_asked_for
         self._session = sessions.current()
-        self._local = LocalSnapshots(scratch_dir().parent / "snapshots" / self.key)
+        self._local = LocalSnapshots(sessions.scratch_dir().parent / "snapshots" / self.key)
         self._sigterm = StopRequest(users_handlers, lambda: True)
         self._record = Record(0, 0, (), peers.size)
         self._times = pace.Times()
