@@ -37,6 +37,7 @@ def test_flyte_reads_the_error_of_a_preempted_lead(jobs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", ["worker-1", "worker-0"])
+@pytest.mark.exhaustive(except_for=["worker-0"])
 def test_a_lost_pod_that_stays_terminating_hides_no_end(jobs, lost):
     """Its deletion comes at the worst moment: when the verdict has just been stored."""
     job = jobs.start(work_until_done, ElasticTorch(spares=1, max_restarts=0, timeouts=Timeouts(node_lost=4)))

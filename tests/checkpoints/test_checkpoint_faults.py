@@ -79,8 +79,7 @@ def seeded_training(disturbed: bool) -> str:
     return json.dumps([parameter.tolist() for parameter in model.parameters()])
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive(except_for=["torch"])
+@pytest.mark.exhaustive
 def test_five_faults_end_with_the_weights_of_an_undisturbed_run(jobs, config):
     undisturbed = jobs.start(seeded_training, config(nproc_per_node=2), {"disturbed": False}).result()
     timeouts = Timeouts(hang=4, collective=120, node_lost=10)

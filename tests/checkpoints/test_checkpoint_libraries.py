@@ -25,7 +25,7 @@ def note_start(step):
             print(step, file=file)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lightning(jobs):
     def fit() -> str:
         import lightning
@@ -77,7 +77,7 @@ def test_lightning(jobs):
     assert "checkpoint of step 6 is complete" in job.logs()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_trainer(jobs):
     def finetune() -> str:
         import transformers

@@ -16,7 +16,7 @@ from flytekitplugins.multigpu import ElasticTorch, Timeouts, checkpoints
 from toolkit import Gang, count_run, shared, wait_for
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_round_saves_in_another_way_and_the_next_resumes_from_it(jobs):
     def patterns() -> str:
         gang, run, resume = Gang(), count_run(), checkpoints.latest()
@@ -102,7 +102,7 @@ def test_the_save_on_preemption_overtakes_on_the_pod_that_stays_too(jobs, faulty
     assert job.result() == "2 2" and job.logs().count("that of step 2 goes first") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_outage_beyond_every_limit_costs_no_save_and_no_restore(jobs, faulty_store):
     def train() -> str:
         flyte, state = flytekit.current_context().checkpoint, checkpoints.scratch_dir() / "state"
@@ -129,6 +129,7 @@ def test_an_outage_beyond_every_limit_costs_no_save_and_no_restore(jobs, faulty_
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_rank_0_alone_saves_where_only_the_gradients_join_the_ranks(jobs, config):
     def train() -> int:
         import torch

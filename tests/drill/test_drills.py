@@ -79,7 +79,7 @@ def drill(file, tmp_path):
     return run
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_lost_node_is_replaced_and_the_report_agrees(drill, tmp_path):
     status, output = drill("two_pods --fault node-loss --limit 6 -i steps=2000")
     assert status == 0 and "on a replacement" in output and "from the checkpoint of step" in output
@@ -126,6 +126,7 @@ def test_a_task_that_never_resumes_is_told_so(drill):
     assert status == 1 and "it started over" in output and "Load `checkpoints.latest()`" in output
 
 
+@pytest.mark.exhaustive
 def test_a_task_without_restarts_or_checkpoints_is_told_of_both(drill):
     status, output = drill("careless --fault crash --patience 1")
     assert status == 1 and "set `max_restarts`" in output and "Call `checkpoints.save" in output

@@ -40,7 +40,7 @@ def test_ddp(run_example):
     assert run_example("ddp", "train", epochs=6).result() > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lightning_is_launched_once_and_learns(run_example):
     job = run_example("lightning_trainer", "train", epochs=6)
     assert job.result() > 0.9
@@ -64,7 +64,7 @@ def test_lightning_with_the_wrong_node_count_fails_once(jobs):
     assert len(job.rounds()) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_transformers_trainer_fine_tunes_distilgpt2(run_example, offline_hub):
     result = run_example("finetune_gpt2", "finetune", env=offline_hub, steps=4).result()
     assert result["last_loss"] < 0.8 * result["first_loss"]

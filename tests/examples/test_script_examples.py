@@ -67,12 +67,12 @@ def test_argparse(compare):
     compare("with_argparse", {"epochs": 2}, "train_argparse.py --epochs 2 --out by-torchrun", "weights.pt")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hydra(compare):
     compare("with_hydra", {"epochs": 2}, "train_hydra.py epochs=2 optimizer.lr=0.02 out=by-torchrun", "weights.pt")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lightning_cli(compare):
     options = "--trainer.num_nodes 2 --trainer.max_epochs 2 --trainer.default_root_dir by-torchrun"
     job, _ = compare("with_lightning_cli", {"epochs": 2}, f"train_lightning_cli.py fit {options}", "**/*.ckpt")

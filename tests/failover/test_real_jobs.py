@@ -45,6 +45,7 @@ def finish(job, jobs):
 
 @needs_root
 @pytest.mark.slow
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_a_job_outlives_a_lost_lead_and_then_a_preempted_one(jobs, config):
     jobs.cluster_options["storage"] = "s3" if config is SafeHorovod else "local"
     job = jobs.start(train, config(nnodes="1:2", spares=1, timeouts=QUICK))

@@ -54,8 +54,8 @@ def slow_phases(phases: str, seconds: float):
 
 
 @pytest.mark.parametrize("phases", ["computing writing section", "loading children"])
-@pytest.mark.exhaustive(except_for=["horovod-computing writing section", "torch-loading children"])
 @pytest.mark.slow
+@pytest.mark.exhaustive(except_for=["torch-loading children"])
 def test_slow_phases_survive_and_a_hang_after_them_does_not(jobs, config, phases):
     pods = 2 if "loading" in phases else 1
     options = config(nnodes=pods, nproc_per_node=2 // pods, max_restarts=0, timeouts=Timeouts(hang=HANG))
@@ -185,7 +185,7 @@ def test_limits_reach_every_group_and_the_users_own_stay(jobs, start_method):
     assert "init_process_group was given a timeout of 777 s" in job.logs() and "timeout of 555 s" in job.logs()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_limits_that_training_libraries_pass_unasked_count_as_unset(jobs):
     pytest.importorskip("lightning"), pytest.importorskip("accelerate"), pytest.importorskip("transformers")
 

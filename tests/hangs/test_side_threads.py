@@ -74,6 +74,7 @@ def test_side_threads_neither_make_nor_hide_a_hang(jobs):
 
 @needs_root
 @pytest.mark.slow
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_a_broadcast_over_a_slow_link_is_no_hang_and_a_heartbeats_bytes_hide_none(jobs, config):
     def slow_broadcast(seconds: float):
         gang = Gang()

@@ -49,7 +49,7 @@ def refusal(job, *, recoverable):
     return error.message
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_all_pods_fail(jobs):
     jobs.cluster_options["system_retries"] = 3
     job = jobs.start(which_pods, SafeHorovod(nnodes=2, health_checks=[dataset_is_mounted]), plans={"*": BROKEN})
@@ -216,7 +216,7 @@ def test_after_a_crash_the_second_check_leaves_the_node(jobs):
 
 
 @needs_root
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_among_six_pods_the_one_that_drops_some_traffic_is_named(jobs):
     job = jobs.start(which_pods, ElasticTorch(nnodes=6), plans={"worker-3": PodPlan(hold=True)})
     job.pod("worker-3").disconnect(job.pod("worker-1"), job.pod("worker-5"))

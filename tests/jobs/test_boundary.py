@@ -256,6 +256,7 @@ def test_logs_have_whole_lines_one_prefix_and_a_file_for_each_rank(jobs):
     assert sum("/200" in line for line in lines) < 20
 
 
+@pytest.mark.exhaustive
 def test_auto_means_one_rank_where_there_is_no_gpu(jobs):
     def size() -> int:
         return Gang().size

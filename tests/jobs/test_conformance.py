@@ -110,7 +110,7 @@ def test_the_environment_is_horovodruns(jobs):
 
 
 @needs_root
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_code_written_for_elastic_horovod_runs_and_restarts(jobs):
     def train() -> str:
         import horovod.torch as hvd

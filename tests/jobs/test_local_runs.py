@@ -72,7 +72,7 @@ def test_a_task_that_cannot_reach_its_ranks_says_why():
         train()
 
 
-@pytest.mark.exhaustive(except_for=["horovod"])
+@pytest.mark.exhaustive
 def test_two_tasks_at_once_do_not_meet(tmp_path, config):
     @flytekit.task(task_config=config(nnodes=2))
     def train(x: int) -> int:
@@ -133,7 +133,7 @@ def test_stopping_a_script_leaves_nothing(tmp_path, number):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_task_from_a_notebook_cell(tmp_path):
     cells = [
         "from flytekit import task\nfrom flytekitplugins.multigpu import ElasticTorch\nimport os\nFACTOR = 7",

@@ -21,6 +21,7 @@ def placement() -> str:
 TWO_BY_TWO = [[0, 0, "0", 4], [1, 1, "0", 4], [2, 0, "1", 4], [3, 1, "1", 4]]
 
 
+@pytest.mark.exhaustive(except_for=["horovod"])
 def test_one_pod(jobs, config):
     job = jobs.start(placement, config(nproc_per_node=3))
     assert [row[:2] + row[3:] for row in json.loads(job.result())] == [[0, 0, 3], [1, 1, 3], [2, 2, 3]]
@@ -29,6 +30,7 @@ def test_one_pod(jobs, config):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_pods_that_share_the_hosts_network(jobs, config):
     jobs.cluster_options["isolate"] = False
     job = jobs.start(placement, config(nnodes=2, nproc_per_node=2))

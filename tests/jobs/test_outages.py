@@ -47,7 +47,7 @@ def train(data: FlyteFile) -> FlyteDirectory:
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("crashes", [False, True], ids=["calm", "crashes"])
-@pytest.mark.exhaustive(except_for=["calm-0", "crashes-0"])
+@pytest.mark.exhaustive(except_for=["crashes-0"])
 def test_an_outage_in_every_phase(jobs, faulty_store, crashes, seed):
     """Each lasts beyond `node_lost` and `hang`. The seed chooses how the store fails."""
     chance = random.Random(f"{seed} {crashes}")

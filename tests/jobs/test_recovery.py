@@ -55,6 +55,7 @@ def test_a_crash_restarts_on_the_same_hosts_with_no_old_process_left(jobs, confi
     job.assert_nothing_left()
 
 
+@pytest.mark.exhaustive
 def test_kills_of_one_rank_are_no_repeat_while_it_trains_in_between(jobs):
     """Many rounds, because the agent may learn of a death from the rank's pipes or from its exit status first."""
 
@@ -71,8 +72,7 @@ def test_kills_of_one_rank_are_no_repeat_while_it_trains_in_between(jobs):
 
 
 @needs_root
-@pytest.mark.exhaustive(except_for=["horovod"])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_spare_steps_in_for_a_silent_node_which_then_comes_back_harmlessly(jobs, config):
     jobs.cluster_options["storage"] = "s3" if config is SafeHorovod else "local"
     job = jobs.start(train_until_done, config(nnodes=2, spares=1, timeouts=QUICK))

@@ -54,7 +54,7 @@ def test_no_dns_unlike_interfaces_a_decoy_bridge_and_a_taken_port(jobs, config):
 
 
 @needs_root
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_mpi_launcher_waits_for_a_late_worker_and_says_so(jobs):
     job = jobs.start(pod_of_each_rank, HorovodJob(worker=Worker(replicas=2)), plans={"worker-0": HELD})
     job.pod("launcher").wait_for_log(r"Waiting for \S+worker-0 \(no sign of it")

@@ -104,6 +104,16 @@ def end(how: str) -> int:
         ("huge", "USER:RuntimeError", ["ValueError: xxx"]),
     ],
 )
+@pytest.mark.exhaustive(
+    except_for=[
+        "sys.exit-USER:RuntimeError-words0",
+        "os._exit-RankCrashed-words1",
+        "handled sigterm-RankCrashed-words3",
+        "sigterm in asyncio-RankCrashed-words4",
+        "killed in an exit handler-RankCrashed-words5",
+        "base exception-USER:RuntimeError-words6",
+    ]
+)
 def test_a_late_bad_ending_is_no_success_though_rank_0_has_returned(jobs, how, code, words):
     error = jobs.start(end, ElasticTorch(nproc_per_node=2, max_restarts=0), {"how": how}).error()
     assert (error.code, error.recoverable) == (code, code == "RankCrashed")
@@ -111,6 +121,7 @@ def test_a_late_bad_ending_is_no_success_though_rank_0_has_returned(jobs, how, c
     assert len(error.message) < 60_000
 
 
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_a_rank_that_returns_early_is_named(jobs, config):
     def train() -> float:
         gang = Gang()

@@ -60,6 +60,7 @@ def test_slower_ranks_threads_exit_handlers_and_children_all_get_their_say(jobs)
     job.assert_nothing_left()
 
 
+@pytest.mark.exhaustive(except_for=["torch"])
 def test_a_directory_holds_the_files_of_every_pod(jobs, config):
     def train() -> tuple[FlyteDirectory, FlyteDirectory]:
         rank, own = Gang().rank, Path(flytekit.current_context().working_directory)

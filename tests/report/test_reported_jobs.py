@@ -190,8 +190,7 @@ def test_a_report_that_cannot_be_stored_costs_only_a_warning(jobs, capfd):
 
 
 @pytest.mark.parametrize("config", [ElasticTorch, SafeHorovod], ids=["ddp", "horovod"])
-@pytest.mark.slow
-@pytest.mark.exhaustive(except_for=["ddp"])
+@pytest.mark.exhaustive
 def test_of_four_ranks_the_one_that_is_slower_by_a_third_is_named_and_equal_ones_are_not(jobs, stored, config):
     def train() -> None:
         import torch

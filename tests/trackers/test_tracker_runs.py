@@ -107,7 +107,7 @@ else:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_ranks_run_is_carried_on_under_the_trainer_and_lightnings_loggers(jobs, offline, tmp_path):
     def train() -> None:
         from toolkit import wait_for
