@@ -87,6 +87,17 @@ def test_a_pod_that_never_starts_again_is_a_lasting_fault(kind, absent):
     kind(TWO).run(scenario)
 
 
+def test_a_jobsets_error_names_the_pod_that_failed_and_not_those_deleted_for_it():
+    async def scenario(job):
+        while await new_round(job):
+            job.pods[1].kill()
+        error = await job.finish()
+        assert (error.code, error.origin) == ("NodeLost", ExecutionError.USER)
+        assert error.message.startswith("pod job-worker-1") and job.launches > 3
+
+    JobSetJob(ElasticTorch(nnodes=2, max_restarts=9)).run(scenario)
+
+
 def test_a_save_that_follows_the_verdict_is_progress():
     """Code that saves only on SIGTERM."""
 

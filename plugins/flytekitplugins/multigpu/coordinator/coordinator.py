@@ -66,6 +66,7 @@ class Coordinator:
         self._budget = RestartBudget(settings, handover.restarts)
         self._retries = SystemRetries(settings.system_retries, handover.relaunches)
         self._bounds_retries = retries_in_attempt and is_fenced
+        self._restarts_all_pods = self._bounds_retries and not replaces_pods
         self._growth = Growth(settings, self.roster)
         self._predecessor = succession
         self._interruption: Failure | None = None
@@ -87,7 +88,7 @@ class Coordinator:
         self._add(now, lead)
         if reason := succession.loss or handover.interruption:
             self._actions.append(Diagnosed(reason))
-        if succession.loss and self._bounds_retries and not (replaces_pods or lead.has_run):
+        if succession.loss and self._restarts_all_pods and not lead.has_run:
             # All pods are new, so this is the system retry that the last lead had no time to count.
             if not asks_for_system_retry(loss := self._retries.charge(succession.loss)):
                 self._conclude(now, loss)
@@ -369,7 +370,11 @@ class Coordinator:
         if round and cause and (final := self._budget.refusal(cause, round.watch.collectives if round.watch else 0)):
             self._conclude(now, final)
         elif not self._term.has_a_successor:
-            self._conclude(now, self._interruption)  # At once: the ranks may use up the pod's grace period.
+            earlier = cause or (self._forming.after if self._forming else None)
+            # Such a cluster deletes this pod because another has gone.
+            is_echo = self._restarts_all_pods and earlier is not None and earlier.code in ("NodeLost", "Preempted")
+            # At once: the ranks may use up the pod's grace period.
+            self._conclude(now, earlier if is_echo else self._interruption)
         elif final := self._budget.refusal(self._interruption):
             self._conclude(now, final)
         elif now >= self._term.hand_over_at(ranks_are_gone=round is None):
