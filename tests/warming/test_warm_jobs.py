@@ -89,7 +89,8 @@ def import_and_wait() -> str:
 
 @pytest.mark.slow
 def test_a_spare_is_warm_when_it_joins_under_a_new_lead(jobs):
-    job = jobs.start(import_and_wait, ElasticTorch(nnodes=2, spares=1), env=install(jobs, plain=""))
+    env = install(jobs, plain="LAST = list({str(number) for number in range(1000)})[0]")  # Not the same in two pods.
+    job = jobs.start(import_and_wait, ElasticTorch(nnodes=2, spares=1), env=env)
     job.wait_for_log(LOADED, 3)
     job.pod("worker-0").evict(replace=False)
     job.wait_for_log("under way", 4)
@@ -133,6 +134,7 @@ found = {"loaded": [name for name in ("torch._dynamo", "transformers.trainer") i
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 import numpy, torch
 from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments, set_seed
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from toolkit import count_run, own_rank, shared
 found["unseeded"] = [random.random(), numpy.random.rand(), torch.rand(1).item()]
 set_seed(0)
@@ -143,6 +145,9 @@ trainer = Trainer(AutoModelForCausalLM.from_config(config), arguments, train_dat
 trainer.train()
 weights = torch.cat([each.detach().flatten() for each in trainer.model.parameters()])
 found |= {"weights": hashlib.sha256(weights.numpy().tobytes()).hexdigest(), "variables": dict(os.environ)}
+with open(os.path.join(cache_dir(), f"kernel-{own_rank()}"), "a") as file:
+    found["cached"] = file.tell()
+    file.write(".")
 found["hooked"] = [
     hasattr(torch.distributed.distributed_c10d._rank_not_in_group, "__wrapped__"),
     hasattr(sys.modules["accelerate.utils.dataclasses"].InitProcessGroupKwargs.to_kwargs, "__wrapped__"),
@@ -174,6 +179,7 @@ def test_a_warm_trainer_has_the_weights_and_the_variables_of_a_spawned_one(jobs)
     assert warm["loaded"] == ["torch._dynamo", "transformers.trainer"]
     assert spawned["weights"] == first["weights"] == warm["weights"]
     assert spawned["hooked"] == first["hooked"] == warm["hooked"] == [True, True]
+    assert (first["cached"], warm["cached"]) == (0, 1)
     assert not set(warm["unseeded"]) & set(other["unseeded"])
     assert spawned["variables"].keys() == warm["variables"].keys()
     differing = {name for name, _ in first["variables"].items() ^ warm["variables"].items()}

@@ -26,6 +26,7 @@ LIBRARIES = {
     "setter": ("import os\nos.environ['OF_SETTER'] = '1'", None),
     "after_setter": ("import os\nos.getenv('OF_SETTER')", None),
     "scans": ("import os\n[k for k, _ in os.environ.items() if k.startswith('SCANS_')]", None),
+    "unique_key": ("import uuid\nKEY = f'state_{uuid.uuid4()}'\nTEXT = repr(object())", None),
     "late_reader": ("import os\nos.getenv('SET_AFTERWARDS')", None),
     "thread": ("import base, threading\nthreading.Thread(target=threading.Event().wait, daemon=1).start()", "a thread"),
     "native_thread": (
@@ -35,6 +36,7 @@ LIBRARIES = {
     "over_thread": ("import thread, under_it", ""),
     "under_it": ("", None),
     "sock": ("import socket\nS = socket.socket()", "keeps a file or socket open"),
+    "child": ("import subprocess\nP = subprocess.Popen(['true'])", "starts a process"),
     "draws": ("import random\nrandom.random()", "random numbers"),
     "generator": ("import random\nR = random.Random()", KEEPS),
     "unique_id": ("import uuid\nID = uuid.uuid4()", KEEPS),
@@ -67,7 +69,7 @@ from flytekitplugins.multigpu.warming.rank.recording import Recorder
 recorder = Recorder()
 recorder.install()
 recorder.write_to(sys.argv[1])
-os.environ["LIB_HOME"] = "here"
+os.environ["LIB_HOME"] = os.environ["_PRIVATE_NAME"] = "here"
 del os.environ["REMOVED"]
 os.chdir("own")
 sys.path.insert(0, os.getcwd())

@@ -206,5 +206,7 @@ def _reseed(*, everything: bool) -> None:
     workload().reseed()
     if everything and (numpy_random := sys.modules.get("numpy.random")):
         numpy_random.seed()
+    if everything and (sympy_random := sys.modules.get("sympy.core.random")):  # `torch._dynamo` imports it.
+        sympy_random.seed()
     if everything and (torch := sys.modules.get("torch")):
         torch.default_generator.seed()

@@ -68,6 +68,7 @@ class Spawner:
         self._server: ForkClient | None = None
         self._warm: tuple[ForkClient, Process] | None = None
         """A fork of the fork server that has also imported the task's libraries, and so serves only its code."""
+        self._closing: asyncio.Future[None] | None = None
         self._preloaded: frozenset[str] = frozenset()
 
     async def warm_up(self, modules: Collection[str], environment: Mapping[str, str] | None = None) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ...early_variables.core import names
 from ...protocol import wire
-from ..core.messages import DIFFERS_BY_RANK, FAILED, USERS_OWN, Imported, Plan
+from ..core.messages import COMPARED, DIFFERS_BY_RANK, FAILED, USERS_OWN, Imported, Plan
 
 # Code may make modules under names that never come again.
 _MOST_MODULES = 20_000
@@ -34,14 +34,15 @@ class Knowledge:
         """The modules of which something was learnt, since the reader last emptied this."""
 
     def learn(self, imported: Imported) -> None:
-        for name, digest in itertools.islice(imported.digests.items(), 1):
+        for name, digest in itertools.islice(imported.digests.items(), 1):  # The rest are its dependencies.
             self.has_libraries |= digest != USERS_OWN and bool(libraries([name]))
         for name, digest in imported.digests.items():
             new = _Module(digest, imported.changed, imported.set_by_imports)
             if (old := self._modules.get(name)) and old != new:
                 digests = {old.digest, digest}
+                agreed = digest if len(digests) == 1 else DIFFERS_BY_RANK
                 new = _Module(
-                    USERS_OWN if USERS_OWN in digests else DIFFERS_BY_RANK if len(digests) > 1 else digest,
+                    next((each for each in (USERS_OWN, COMPARED) if each in digests), agreed),
                     _union(old.changed, new.changed),
                     _union(old.set_by_imports, new.set_by_imports),
                 )
@@ -70,7 +71,19 @@ class Knowledge:
         return "torch" in self._modules and not any(names.is_early(name) for each in modules for name in each.changed)
 
     def plan(self) -> Plan:
-        runs = itertools.groupby(self._modules.items(), key=lambda item: item[1][1:])
+        return self._as_plan(self._modules)
+
+    def plan_for_others(self, held: Collection[str]) -> Plan:
+        """Only what this pod has judged. `held` is what its warm server has loaded."""
+        judged = {
+            name: module._replace(digest=COMPARED) if name in held else module
+            for name, module in self._modules.items()
+            if name in held or not self.is_wanted(name)
+        }
+        return self._as_plan(judged)
+
+    def _as_plan(self, modules: dict[str, _Module]) -> Plan:
+        runs = itertools.groupby(modules.items(), key=lambda item: item[1][1:])
         imports = tuple(Imported({name: module.digest for name, module in run}, *changes) for changes, run in runs)
         return Plan(imports, tuple(sorted(self.rank_variables)), dict(self.left_out))
 

@@ -80,6 +80,10 @@ class Warming(Service):
         if self._loading:
             self._hold_up(self._rounds <= _ROUNDS_THAT_GO_FIRST)
         self._wake.set()
+        if (
+            self._rounds > 1 and self._shared == Plan()
+        ):  # The pod that came first until now may have gone before it shared anything.
+            self._share()
 
     def from_rank(self, rank: Rank, message: wire.Message) -> None:
         if not isinstance(message, StaleImport) or self._start is None:
@@ -87,6 +91,7 @@ class Warming(Service):
         reason = f"reads {message.variable}, which the task's code sets first"
         # Each time one more module is left out, and without a warm server there is no next time.
         self._knowledge.left_out[message.module] = reason
+        self._knowledge.rank_variables.add(message.variable)
         self._wanted.update(self._servers.held)
         self._drop_server()
         summary = (
@@ -146,7 +151,6 @@ class Warming(Service):
     async def _load(self) -> None:
         wanted, self._wanted = self._wanted, set()
         try:
-            self._share()
             await self._servers.renew()
             self._share()
         except asyncio.CancelledError:
@@ -174,7 +178,9 @@ class Warming(Service):
                 await self.pod.storage.call("write", self.pod.attempt_store.uri(_PLAN), wire.encode(plan).decode())
 
         is_first = self._start is not None and self._start.position == 0
-        if is_first and self.pod.settings.job.pods > 1 and (plan := self._knowledge.plan()) != self._shared:
+        if not (is_first and self.pod.settings.job.pods > 1 and self._knowledge.has_libraries and self._servers.held):
+            return
+        if (plan := self._knowledge.plan_for_others(self._servers.held)) != self._shared:
             self._shared = plan
             self.pod.background(write(plan))
 

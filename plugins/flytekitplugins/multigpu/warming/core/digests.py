@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import _random
 import functools
+import re
 import sys
 import zlib
 from importlib.machinery import ModuleSpec
 from pathlib import PurePath
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ...system import frames
@@ -21,13 +22,18 @@ _PLAIN = (str, bytes, int, float, bool, type(None))
 _MOST_ITEMS = 16
 _DEPTH = 2
 _PLUGIN = __name__.partition(".warming.")[0]
-# Objects of these modules change with what else the process has done.
-_SHARED_STATE = ("logging", "typing", "os")
-# They differ between processes, and nothing that a task computes depends on them.
+# They differ between processes, and nothing that a task computes depends on them. Each fork seeds the generators anew.
 _HARMLESS = {
-    "transformers.utils.hub": ("SESSION_ID",),
+    "numpy.random.mtrand": ("_rand",),
+    "pydantic._internal._known_annotated_metadata": ("c",),
+    "rich": ("_IMPORT_CWD",),
+    "sympy.core.random": ("rng", "_assumptions_rng"),
+    "transformers.models.auto.tokenization_auto": ("model_type",),
     "transformers.utils.auto_docstring": ("PATH_TO_TRANSFORMERS",),
+    "transformers.utils.hub": ("SESSION_ID",),
 }
+# An object's address, and the random end of a name that only has to be unique within its process.
+_NOISE = re.compile(r" at 0x[0-9a-f]+|(?<=[a-z][_-])[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def is_users(spec: ModuleSpec) -> bool:
@@ -47,7 +53,7 @@ def digest(spec: ModuleSpec) -> str:
         for name, value in _attributes(module).items()
         if not (str(name).startswith("__") or name in skipped or _is_module(value))
     ]
-    text = "\n".join([str(spec.origin), *sorted(entries)])
+    text = _NOISE.sub("", "\n".join([str(spec.origin), *sorted(entries)]))
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
@@ -96,6 +102,8 @@ def _describe(value: Any, depth: int) -> str:
     attributes = _attributes(value)
     if callable(value) and (name := attributes.get("__name__") or (kind is type(len) and value.__name__)):
         return str(name)  # The same for a built-in function, and for this package's hook around it.
-    if depth == _DEPTH and kind.__module__ not in _SHARED_STATE:
+    # Python's own objects, such as a logger or a finder, change with what else the process has done.
+    is_pythons = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names and kind is not SimpleNamespace
+    if depth == _DEPTH and not is_pythons:
         return f"{kind.__name__}{[_describe(each, 0) for each in attributes.values() if type(each) in _PLAIN]}"
     return kind.__name__

@@ -15,6 +15,8 @@ RECORD_FILE = "imports"
 USERS_OWN = "own"
 FAILED = "failed"
 DIFFERS_BY_RANK = "differs"
+# By another pod, whose digests this one could not match: the order of a set differs between interpreters.
+COMPARED = "compared"
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class Recorder(Observer):
         changed = differences(now, self._at_start) - self._from_imports.keys()
         changed.update(name for name, value in self._from_imports.copy().items() if now.get(name) != value)
         streams = zip(("sys.stdout", "sys.stderr"), (sys.stdout, sys.stderr), self._streams, strict=True)
+        changed = {name for name in changed if not name.startswith("_FLYTE_MULTIGPU_")}
         return (*sorted(changed), *(name for name, stream, first in streams if stream is not first))
 
     def _write(self, data: bytes) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+import signal
 import sys
 import time
 from importlib import metadata
@@ -35,7 +36,7 @@ def main(channel: child.Channel) -> None:
     if left_out or unsafe:
         trial.remove_temporary_files()
         channel.send(Warmed((), unsafe, left_out=left_out))
-        os._exit(0)
+        os.killpg(0, signal.SIGKILL)  # With what its imports have started. It leads a session of its own.
     # A rank gets a library's variables when its code imports the library.
     set_variables({name: HOLDINGS.environment.get(name) for name in differences(os.environ, HOLDINGS.environment)})
     HOLDINGS.add({name: load for name, load in trial.loads.items() if name in sys.modules})

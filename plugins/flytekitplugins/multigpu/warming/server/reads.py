@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
@@ -16,6 +17,7 @@ from .effects import replaced
 
 ALL = "*"
 ARGUMENTS = "sys.argv"
+_FIRST_WORD = re.compile(r"(?<=[^_]_)")
 
 
 @contextlib.contextmanager
@@ -66,7 +68,7 @@ def unseen(spec: ModuleSpec, names: Collection[str], *, has_read_all: bool) -> s
                 name for name in names if content.find(b"\0%s\0" % os.fsencode(name)) >= 0 or _is_of_blas(name, spec)
             }
         # Code that looks through all variables picks them by how they begin.
-        return {name for name in names if content.find(b"".join(os.fsencode(name).partition(b"_")[:2])) >= 0}
+        return {name for name in names if content.find(os.fsencode(_FIRST_WORD.split(name)[0])) >= 0}
     return set()
 
 

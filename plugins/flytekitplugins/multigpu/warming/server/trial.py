@@ -18,7 +18,7 @@ from typing import Any
 from ..core import digests
 from ..core.holdings import HOLDINGS, Load, differences, reachable
 from ..core.loading import Observer
-from ..core.messages import DIFFERS_BY_RANK, FAILED, USERS_OWN, Plan
+from ..core.messages import COMPARED, DIFFERS_BY_RANK, FAILED, USERS_OWN, Plan
 from . import effects, reads
 
 # Up to 2.8 it makes a folder that only torch's `RemoteModule` uses, and `torch._dynamo` imports it.
@@ -176,8 +176,8 @@ class Trial(Observer):
         if name in self._seen and (theirs := self._digest(name)) != (ours := digests.digest(load.spec)):
             if ours == FAILED:
                 return f"raises {type(sys.exc_info()[1]).__name__} outside a rank"
-            if theirs == DIFFERS_BY_RANK or not _minds_forks(load.spec):
-                return "holds other values than in a rank, such as a process id, a path or a patched function"
+            if theirs == DIFFERS_BY_RANK or not (theirs == COMPARED or _minds_forks(load.spec)):
+                return "holds other values than in a rank"
         return ""
 
     def _link_to_writers(self) -> None:
