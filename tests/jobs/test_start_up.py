@@ -22,7 +22,7 @@ def pod_of_each_rank() -> str:
     return " ".join(Gang().gather(os.environ["HOSTNAME"].rpartition("-")[2]))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_pods_in_reverse_order_with_pod_0_long_after_the_others(jobs):
     config = SafeHorovod(nnodes=3, timeouts=Timeouts(node_lost=3))
     job = jobs.start(pod_of_each_rank, config, plans={"worker-0": HELD, "worker-1": HELD})
