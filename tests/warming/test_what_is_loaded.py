@@ -27,6 +27,7 @@ LIBRARIES = {
     "after_setter": ("import os\nos.getenv('OF_SETTER')", None),
     "scans": ("import os\n[k for k, _ in os.environ.items() if k.startswith('SCANS_')]", None),
     "unique_key": ("import uuid\nKEY = f'state_{uuid.uuid4()}'\nTEXT = repr(object())", None),
+    "registry": ("from sys import modules", None),
     "late_reader": ("import os\nos.getenv('SET_AFTERWARDS')", None),
     "thread": ("import base, threading\nthreading.Thread(target=threading.Event().wait, daemon=1).start()", "a thread"),
     "native_thread": (
@@ -41,6 +42,7 @@ LIBRARIES = {
     "generator": ("import random\nR = random.Random()", KEEPS),
     "unique_id": ("import uuid\nID = uuid.uuid4()", KEEPS),
     "pid": ("import os\nclass State: pass\nS = State()\nS.pid = os.getpid()", KEEPS),
+    "copies": ("import os\nALL = dict(os.environ)", "reads"),
     "cwd": ("import pathlib\nHERE = pathlib.Path.cwd()", KEEPS),
     "argv": ("import sys\n'--fast' in sys.argv", "reads sys.argv"),
     "stream": ("import logging, sys\nlogging.getLogger('s').addHandler(logging.StreamHandler(sys.stdout))", "stdout"),

@@ -97,7 +97,8 @@ def _describe(value: Any, depth: int) -> str:
         return str(value)
     if kind in (list, tuple, dict):
         if not depth or len(value) > _MOST_ITEMS:
-            return str(len(value))
+            # The size of a registry depends on what else is loaded. That of a copy of the environment does not.
+            return str(len(value)) if kind is dict and "PATH" in value else kind.__name__
         return str(sorted(_describe(item, depth - 1) for item in list(value.values() if kind is dict else value)))
     attributes = _attributes(value)
     if callable(value) and (name := attributes.get("__name__") or (kind is type(len) and value.__name__)):
