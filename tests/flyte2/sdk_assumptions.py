@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import inspect
+import logging
 import multiprocessing
 import os
 import random
@@ -88,7 +89,7 @@ def command_in(folder, *loader):
 
 def run_action(folder, task, *inputs, stand_in=None, variables=()):
     def run():
-        os.environ.update(variables)
+        os.environ.update(variables, FLYTE_INTERNAL_EXECUTION_DOMAIN="initialised")
         (folder / "inputs.pb").write_bytes(asyncio.run(internals.serialized_inputs(task, *inputs)))
         seen = []
 
@@ -98,7 +99,7 @@ def run_action(folder, task, *inputs, stand_in=None, variables=()):
 
         result = internals.run_action(
             command_in(folder),
-            task,
+            lambda: seen.append(flyte.current_domain()) or task,
             is_local=True,
             stand_in=stand_in,
             on_controller=lambda _: seen.append("controller"),
@@ -116,7 +117,7 @@ def test_the_installed_version_is_in_the_stated_range():
 
 
 def test_an_action_passes_each_hook_once_and_stores_nothing(tmp_path):
-    assert run_action(tmp_path, act, "child") == ("1", ["controller", "step", "step"])
+    assert run_action(tmp_path, act, "child") == ("1", ["initialised", "controller", "step", "step"])
     assert not list((tmp_path / "out").glob("*.pb"))
 
 
@@ -189,6 +190,39 @@ def test_a_controller_waits_in_these_coroutines():
     assert all(inspect.iscoroutinefunction(getattr(RemoteController, name)) for name in child_tasks.WAITS)
     assert "self.submit(" in inspect.getsource(LocalController.submit_sync)
     assert "self.submit(" in inspect.getsource(RemoteController.submit_sync)
+
+
+def test_the_log_lines_that_ranks_leave_out(tmp_path):
+    def logged():
+        logging.getLogger("flyte").addFilter((records := []).append)
+        options = {"on_controller": id, "around_inputs": lambda step: step(), "around_outputs": lambda step: step()}
+        (tmp_path / "inputs.pb").write_bytes(asyncio.run(internals.serialized_inputs(act, "boom")))
+        internals.run_action(command_in(tmp_path), lambda: act, is_local=True, stand_in=None, **options)
+        return sum(map(internals.logs_start_or_end, records)), sum(map(internals.logs_the_tasks_error, records))
+
+    assert in_a_fork(logged) == (2, 1)
+
+
+def test_a_local_run_passes_its_callers_settings_on():
+    def passed_on():
+        flyte.init(project="p", storage=flyte.storage.S3(endpoint="http://127.0.0.1:1"))
+        return internals.variables_of_init()
+
+    assert in_a_fork(passed_on) == {"FLYTE_INTERNAL_EXECUTION_PROJECT": "p", "FLYTE_AWS_ENDPOINT": "http://127.0.0.1:1"}
+
+
+def test_a_sync_parent_learns_that_its_controller_has_failed():
+    class Failing(LocalController):
+        async def submit(self, *_):
+            await asyncio.Event().wait()
+
+        async def watch_for_errors(self):
+            raise flyte.errors.RuntimeSystemError("InformerWatchFailure", "gone")
+
+    assert "InformerWatchFailure" in inspect.getsource(RemoteController.watch_for_errors)
+    child_tasks.declare_waits(controller := Failing())
+    with pytest.raises(flyte.errors.RuntimeSystemError, match="gone"):
+        controller.submit_sync(child).result(120)
 
 
 def test_an_images_variables_are_in_its_layers():

@@ -183,6 +183,7 @@ def test_explain(tmp_path, monkeypatch):
     (tmp_path / "package/__init__.py").touch()
     (file := tmp_path / "package/flow.py").write_text(
         "import flyte\n"
+        "DOMAIN = flyte.current_domain()\n"
         "from flytekitplugins.multigpu import ElasticTorch, multigpu_flyte2_image\n"
         f"image = multigpu_flyte2_image({GIT!r}, defaults={{'TIMEOUT_HANG': '2m'}})\n"
         "config = ElasticTorch(nnodes=2, nproc_per_node=8)\n"

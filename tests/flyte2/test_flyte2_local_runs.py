@@ -11,8 +11,13 @@ import pytest
 
 PROGRAM = """
 import json, os, flyte, flyte.errors
+from pathlib import Path
 from flytekitplugins.multigpu import ElasticTorch, Guarded, checkpoints
 from flyte.io import Dir, File
+
+if __name__ == "__main__":
+    flyte.init(domain="staging")
+DOMAIN = flyte.current_domain()
 
 ranks = flyte.TaskEnvironment("ranks", plugin_config=ElasticTorch(nproc_per_node=2), env_vars={"GIVEN": "yes"})
 guarded = flyte.TaskEnvironment("guarded", plugin_config=Guarded())
@@ -23,14 +28,18 @@ def double(n: int) -> int:
     return 2 * n
 
 @ranks.task(retries=1)
-def resumes() -> tuple[File, Dir, str]:
+def resumes(task: str) -> tuple[File, Dir, Dir, str]:
     if (found := flyte.ctx().checkpoint.load_sync()) is None:
         flyte.ctx().checkpoint.save_sync(b"saved")
-        raise ValueError("first try")
+        next(iter([]))
+    os.mkdir(kept := f"model[{os.environ['RANK']}]")
+    Path(kept, "weights").write_text("best")
+    best = Dir.from_local_sync(kept)
+    Path(kept, "weights").write_text("last")
     (checkpoints.scratch_dir() / os.environ["RANK"]).touch()
     folder = Dir.from_local_sync(checkpoints.scratch_dir())
-    seen = " ".join([os.environ["WORLD_SIZE"], os.environ["GIVEN"], flyte.ctx().mode])
-    return File.from_local_sync(found), folder, seen
+    seen = " ".join([os.environ["WORLD_SIZE"], os.environ["GIVEN"], flyte.ctx().mode, flyte.current_domain(), task])
+    return File.from_local_sync(found), folder, best, seen
 
 @ranks.task(retries=3)
 def calls_a_task() -> int:
@@ -46,12 +55,11 @@ async def main() -> str:
         await calls_a_task.aio()
     except flyte.errors.RuntimeUserError as error:
         refusal = str(error)
-    file, folder, seen = await resumes.aio()
-    resumed = open(file.path).read(), sorted(os.listdir(folder.path)), seen
+    file, folder, best, seen = await resumes.aio(task="mnli")
+    resumed = open(file.path).read(), sorted(os.listdir(folder.path)), Path(best.path, "weights").read_text(), seen
     return json.dumps([resumed, await parent.aio(n=4), refusal])
 
 if __name__ == "__main__":
-    flyte.init()
     print("RESULT", flyte.run(main).outputs()[0])
 """
 
@@ -69,7 +77,8 @@ def test_a_script_with_retries_and_child_tasks(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     output = run([sys.executable, "program.py"], tmp_path, tmp_path)
     resumed, doubled, refusal = json.loads(re.search("RESULT (.*)", output)[1])
-    assert (resumed, doubled) == (["saved", ["0", "1"], "2 yes local"], 8)
+    assert (resumed, doubled) == (["saved", ["0", "1"], "best", "2 yes local staging mnli"], 8)
+    assert re.search(r"raised StopIteration\n.*program.py:\d+, in resumes", output)
     assert re.search(r"rank \d on pod .*A rank cannot call a task.*\n  at .*program.py:\d+, in calls_a_task", refusal)
     assert output.count("The report of ranks.calls_a_task") == 1
 

@@ -13,11 +13,11 @@ import pytest
 import flytekitplugins.multigpu as plugin
 
 
-@pytest.mark.parametrize("name", ["assumptions", "declarations"])
-def test_with_the_sdk(name, tmp_path):
-    file = Path(__file__).with_name(f"sdk_{name}.py")
+@pytest.mark.parametrize("names", ["assumptions", "directories declarations"])
+def test_with_the_sdk(names, tmp_path):
+    files = [Path(__file__).with_name(f"sdk_{name}.py") for name in names.split()]
     options = ["-q", "--noconftest", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"]
-    assert subprocess.run([sys.executable, "-m", "pytest", *options, file]).returncode == 0
+    assert subprocess.run([sys.executable, "-m", "pytest", *options, *files]).returncode == 0
 
 
 def test_one_module_imports_the_private_names():

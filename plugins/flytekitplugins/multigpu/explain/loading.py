@@ -11,6 +11,7 @@ from typing import Any
 
 from ..settings.job import JobRequest
 from ..system.wording import describe_error
+from ..tasks import sdks
 from .serialized import Serialized
 
 
@@ -26,6 +27,7 @@ def load_task(file: Path, name: str) -> Any:
     root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
     module_name = ".".join(file.with_suffix("").relative_to(root).parts).removesuffix(".__init__")
     sys.path.insert(0, str(root))
+    sdks.once_flyte2_is_imported(_init_flyte2)
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
@@ -40,6 +42,14 @@ def load_task(file: Path, name: str) -> Any:
     example = "TaskEnvironment(plugin_config=Guarded())" if is_flyte2(entity) else "@task(task_config=Guarded())"
     remedy = f"Choose from: {', '.join(tasks)}" if tasks else f"Give it one, as in {example}"
     raise CannotExplain(f"{fault}. {remedy}.")
+
+
+def _init_flyte2() -> None:
+    """As `flyte run` does before it imports the file, which may ask for the project and the domain."""
+    import flyte.config
+
+    defaults = flyte.config.auto().task
+    flyte.init(project=defaults.project or "local", domain=defaults.domain or "local")
 
 
 def _import_failure(file: Path, error: BaseException) -> str:

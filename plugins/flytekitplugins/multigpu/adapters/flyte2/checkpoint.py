@@ -14,6 +14,7 @@ from ...checkpoints.core.attempts import Attempt
 from ...protocol.rank_messages import RankAssignment
 from ...protocol.wire import Message
 from ...storage import blobs
+from ...system import round_folders
 from ...system.child import Channel
 from ..shared.engine_checkpoint import EngineCheckpoint
 from .invocation import parse
@@ -33,6 +34,7 @@ class RankCheckpoint(flyte.Checkpoint):
     def __init__(self, attempt: Attempt, assignment: RankAssignment, tell_agent: Callable[[Message], None]) -> None:
         self._fetched = Path(assignment.directory, "flyte-checkpoint", _NAME)
         super().__init__(attempt.prefix, str(self._fetched))
+        round_folders.register(Path(assignment.pod_directory), self.path)  # A rank that is killed would leave it full.
         self._stored = EngineCheckpoint(attempt, assignment, tell_agent, _stored_without_agent)
         self._attempt = attempt
         self._directory = assignment.directory

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
 from flyte.errors import NonRecoverableError
@@ -9,6 +12,8 @@ from flyte.errors import NonRecoverableError
 from ...sections import slow_section
 
 WAITS = ("submit", "submit_task_ref", "wait_for_condition")
+
+Wait = Callable[..., Awaitable[Any]]
 
 
 class Refusal:
@@ -25,4 +30,21 @@ def declare_waits(controller: Any) -> None:
     """A task that waits for its children is not idle."""
     for name in WAITS:
         if method := getattr(controller, name, None):
-            setattr(controller, name, slow_section("a child task")(method))
+            setattr(controller, name, slow_section("a child task")(_until_failure(method, controller.watch_for_errors)))
+
+
+def _until_failure(method: Wait, watch_for_errors: Wait) -> Wait:
+    """`a0` watches the controller from the main thread, which a sync task holds while another thread waits for it."""
+
+    async def wait(*args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            return await method(*args, **kwargs)
+        call, watch = asyncio.ensure_future(method(*args, **kwargs)), asyncio.ensure_future(watch_for_errors())
+        try:
+            await asyncio.wait([call, watch], return_when=asyncio.FIRST_COMPLETED)
+            return (call if call.done() else watch).result()
+        finally:
+            call.cancel()
+            watch.cancel()
+
+    return wait

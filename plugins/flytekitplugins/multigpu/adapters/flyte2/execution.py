@@ -31,6 +31,7 @@ from ..shared import held_outputs, input_copies, surroundings
 from ..shared.transfers import Transfers
 from . import checkpoint, child_tasks, internals, main_thread, task_report
 from .files import RankFiles
+from .returned_directories import ReturnedDirectories
 
 _REMEDY = "fix the error in the trace below. It gets no restart in place, only the task's `retries`."
 _NO_DEBUGGER = (
@@ -49,7 +50,8 @@ class Flyte2Run:
         self._is_local = EXCEPTIONS_VARIABLE in os.environ
         self._transfers = Transfers(assignment.timeouts)
         self._files = RankFiles(assignment, self._transfers, is_local=self._is_local)
-        self._value = ReturnValue(assignment, channel, self._files)
+        self._directories = ReturnedDirectories()
+        self._value = ReturnValue(assignment, channel, self._directories)
         self._execution = Execution()
         self._pid = os.getpid()
 
@@ -72,31 +74,38 @@ class Flyte2Run:
             if not isinstance(result, Failure):
                 self._hold_back(result)
                 self._execution.finished = True
-            elif self._execution.error is None:
-                self._execution.error_document = result
+            elif self._has_no_error_of_its_own():
+                self._execution.error, self._execution.error_document = None, result
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise
-            # An exit in one of the function's own asyncio tasks ends the loop, which cancels the function.
-            if self._execution.error is None or isinstance(self._execution.error, asyncio.CancelledError):
+            if self._has_no_error_of_its_own():
                 self._execution.error = error
         return self._execution
+
+    def _has_no_error_of_its_own(self) -> bool:
+        """The function is cancelled when the controller fails, or an exit in one of its asyncio tasks ends the loop."""
+        return self._execution.error is None or isinstance(self._execution.error, asyncio.CancelledError)
 
     def _run_action(self, on_function_end: Callable[[], None]) -> bytes | Failure:
         command = self._assignment.command
         if internals.wants_debugger(command):
             raise flyte.errors.NonRecoverableError(_NO_DEBUGGER)
-        self._files.hook_transfers()
-        task_report.install(self._assignment)
+        self._files.hook_transfers(self._directories)
+        task_report.install(self._assignment, self._transfers)
         if seconds := os.environ.get(COLLECTIVE_TIMEOUT_VARIABLE):
             wrapt.register_post_import_hook(_nccl_timeout_setter(int(seconds)), "torch.distributed.distributed_c10d")
         logging.getLogger("flyte").addFilter(self._is_worth_logging)
-        with self._while_loading():
-            task = internals.load_task(command)
-        self._hook_function(task, on_function_end)
+
+        def load() -> Any:
+            with self._while_loading():
+                task = internals.load_task(command)
+            self._hook_function(task, on_function_end)
+            return task
+
         return internals.run_action(
             command,
-            task,
+            load,
             is_local=self._is_local,
             stand_in=None if self._assignment.launcher == "single" else child_tasks.Refusal(),
             on_controller=child_tasks.declare_waits,
@@ -117,6 +126,9 @@ class Flyte2Run:
                     return await function(**values)
                 with main_thread.without_event_loop(on_interrupt):
                     return function(**values)
+            except StopIteration as error:  # It leaves a coroutine as a RuntimeError.
+                self._execution.error = error
+                raise
             except SystemExit as exit:
                 if output_types or os.getpid() != self._pid or not exits.is_success(exit):
                     raise
@@ -129,16 +141,17 @@ class Flyte2Run:
             try:
                 with internals.rank_context(own_checkpoint, is_local=self._is_local):
                     value = await call_until_exit(values)
+                directories = self._directories.choose(value, warn=self._assignment.rank == 0)
                 on_end()
                 self._value.settle(value, output_types)
                 input_copies.check_links()
             except BaseException as error:
-                self._execution.error = error
+                self._execution.error = self._execution.error or error
                 on_end()
                 await task_report.keep_after_failure()
                 raise
-            for path, uri, stamps in self._files.directories_in(value):
-                self._value.uploading(path, uri, stamps)
+            for each in directories:
+                self._value.uploading(each.path, each.uri, each.stamps)
             return value
 
         task.func = call_as_rank
@@ -157,10 +170,9 @@ class Flyte2Run:
 
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
         """Every other rank's trace would bury the cause. `a0` also announces each rank's start and end."""
-        if record.funcName == "_run_action" and record.levelno == logging.WARNING:
-            return not str(record.msg).startswith("Flyte runtime")
-        error = self._execution.error
-        return record.funcName != "run_task" or not (error and is_bystanders(errors.cause_of(error)))
+        if (error := self._execution.error) and internals.logs_the_tasks_error(record):
+            return not is_bystanders(errors.cause_of(error))
+        return not internals.logs_start_or_end(record)
 
     def _hold_back(self, outputs: bytes) -> None:
         if self._assignment.rank != 0:

@@ -7,8 +7,8 @@ import functools
 import itertools
 import os
 import random
+import shutil
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +18,16 @@ from flyte.io import Dir, File
 from flyte.models import RawDataPath
 from flyte.syncify import syncify
 
-from ...outputs.core import records
 from ...protocol.rank_messages import RankAssignment
 from ...storage import blobs
 from ...system import round_folders
 from ..shared import pod_inputs
 from ..shared.transfers import Transfers
 from . import filesystems
-
-Uploaded = tuple[str, str, dict[str, records.Stamp]]
-"""A directory, its address, and its files as they were then."""
+from .returned_directories import ReturnedDirectories
 
 
 class RankFiles:
-    """Also the `FileTypes` of a return value. The SDK uploads within the task's function, and not after it."""
-
-    classes: tuple[type, ...] = ()
-
     def __init__(self, assignment: RankAssignment, transfers: Transfers, *, is_local: bool) -> None:
         self._assignment = assignment
         self._transfers = transfers
@@ -42,33 +35,12 @@ class RankFiles:
         self._inputs = pod_inputs.PodInputs(*pod_inputs.place_of(assignment))
         self._input_files: set[str] = set()
         self._input_directories: set[str] = set()
-        self._uploaded: dict[str, Uploaded] = {}
-        self._pid = os.getpid()
 
     def register_inputs(self, values: dict[str, Any]) -> None:
         for each in pod_inputs.files_in(values, (File, Dir)) if self._assignment.shares_pod else ():
             (self._input_directories if isinstance(each, Dir) else self._input_files).add(each.path.rstrip("/"))
 
-    def directories_in(self, value: Any) -> Iterator[Uploaded]:
-        """Those that other ranks may have more files for."""
-        return (self._uploaded[each.path] for each in pod_inputs.files_in(value, (Dir,)) if self.path_of(each))
-
-    def path_of(self, value: object) -> str | None:
-        if not isinstance(value, File | Dir):
-            return None
-        path = self._uploaded.get(value.path, ("",))[0]
-        return path if os.path.isdir(path) else ""
-
-    def dataset_in(self, value: object) -> None:
-        return None
-
-    def drafts_directory(self) -> str:
-        return os.devnull
-
-    def working_directory(self) -> None:
-        return None
-
-    def hook_transfers(self) -> None:
+    def hook_transfers(self, directories: ReturnedDirectories) -> None:
         get, put, download_sync = flyte.storage.get, flyte.storage.put, File.download_sync
 
         async def download(from_path: str, to_path: Any = None, recursive: bool = False, **options: Any) -> str:
@@ -81,20 +53,28 @@ class RankFiles:
             target = Path(to_path)
             if not recursive and (str(to_path).endswith(os.sep) or target.is_dir()):
                 target /= Path(from_path).name
-            connect = functools.partial(filesystems.connect, anonymous=False)
-            version = functools.partial(pod_inputs.version_of, from_path, connect, is_directory=recursive)
+            version = functools.partial(pod_inputs.version_of, from_path, _filesystem_for, is_directory=recursive)
             await asyncio.to_thread(self._inputs.fetch, from_path, target, lambda to: asyncio.run(fetch(to)), version)
             return str(target)
 
         async def upload(from_path: str, to_path: str | None = None, recursive: bool = False, **options: Any) -> str:
-            is_joint = recursive and self._assignment.world_size > 1
             path = os.path.abspath(blobs.local_path(str(from_path)) or from_path)
-            stamps = records.take_stamps(path) if is_joint else {}
-            step = functools.partial(put, from_path, to_path, recursive, **options)
-            uri = await self._transfers.insist_async("upload a file", to_path or self._assignment.output_prefix, step)
-            if is_joint:
-                self._uploaded[uri] = path, uri, stamps
-            return uri
+            folder = blobs.local_path(to_path) if to_path else None
+            is_new_folder = folder and not os.path.exists(folder)
+
+            async def store() -> str:
+                if recursive and is_new_folder:  # fsspec would take a name such as `run[1]` for a pattern.
+                    await asyncio.to_thread(
+                        shutil.copytree, path, str(folder), dirs_exist_ok=True, ignore_dangling_symlinks=True
+                    )
+                    return str(to_path)
+                step = functools.partial(put, from_path, to_path, recursive, **options)
+                uri = to_path or self._assignment.output_prefix
+                return await self._transfers.insist_async("upload a file", uri, step)
+
+            if not recursive or self._assignment.world_size == 1:
+                return await store()
+            return await directories.upload(path, store)
 
         def download_file(file: File[Any], local_path: str | Path | None = None) -> str:
             """The SDK's own does not pass through `get`."""
@@ -124,6 +104,16 @@ class RankFiles:
             return path
 
         vars(flyte.storage)["get_random_local_path"] = registered_path
+
+
+def _filesystem_for(uri: str) -> Any:
+    """A directory may be fetched file by file, and making a client takes longer than a small download."""
+    return _connection(os.getpid(), "/".join(uri.split("/")[:3]))
+
+
+@functools.cache
+def _connection(pid: int, bucket: str) -> Any:
+    return filesystems.connect(bucket, anonymous=False)
 
 
 def _copy_to_a_folder_store_too() -> None:

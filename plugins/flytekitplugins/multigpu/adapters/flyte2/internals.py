@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import importlib
+import logging
 import os
 import sys
 import threading
@@ -29,6 +30,7 @@ from flyteidl2.task import common_pb2
 
 from ...bundle.address import PICKLE_NAME
 from ...protocol.failure import Failure
+from . import filesystems
 
 # It would start every rank again under a profiler, with no agent above it.
 WRAPPER_VARIABLE = "_F_EXEC_WRAPPER"
@@ -41,6 +43,7 @@ _LATE_IMPORTS = (
     "flyte.remote._client.controlplane",
     "httpcore",
 )
+_ANNOUNCEMENTS = ("Flyte runtime started", "Flyte runtime completed")
 
 Step = Callable[[], Awaitable[Any]]
 
@@ -85,6 +88,24 @@ def prepare_to_fork() -> None:
         vars(background).clear()
 
 
+def init_offline(**options: Any) -> None:
+    """Without a control plane. A task's module may ask for the project and the domain as it is imported."""
+    names = {"org": runtime.ORG_NAME, "project": runtime.PROJECT_NAME, "domain": runtime.DOMAIN_NAME}
+    flyte.init(**{name: os.environ.get(variable) for name, variable in names.items()} | options)
+
+
+def variables_of_init() -> dict[str, str]:
+    """What this process gave to `flyte.init`, as a pod would be told it."""
+    config = _initialize._get_init_config()
+    found = {
+        runtime.PROJECT_NAME: getattr(config, "project", None),
+        runtime.DOMAIN_NAME: getattr(config, "domain", None),
+    }
+    for name, variable in (filesystems.S3_VARIABLES | filesystems.AZURE_VARIABLES).items():
+        found[variable] = getattr(getattr(config, "storage", None), name, None)
+    return {variable: value for variable, value in found.items() if value}
+
+
 def load_task(command: Sequence[str]) -> Any:
     """As `a0` does, from the code that the agent has installed."""
     options = _parsed(command).params
@@ -107,7 +128,7 @@ def wants_debugger(command: Sequence[str]) -> bool:
 
 def run_action(
     command: Sequence[str],
-    task: Any,
+    load: Callable[[], Any],
     *,
     is_local: bool,
     stand_in: object | None,
@@ -115,9 +136,10 @@ def run_action(
     around_inputs: Callable[[Step], Awaitable[Any]],
     around_outputs: Callable[[Step], Awaitable[Any]],
 ) -> bytes | Failure:
-    """Runs `task` through `a0`, which stores nothing for the backend. Returns `outputs.pb`, or the error.
+    """Runs a task through `a0`, which stores nothing for the backend. Returns `outputs.pb`, or the error.
 
     Args:
+        load: Returns the task. It is called once the SDK is initialised, and outside its event loop.
         is_local: No control plane is asked, and child tasks run in this process.
         stand_in: Takes the calls of child tasks, in place of a controller.
         on_controller: Sees the controller, if there is one.
@@ -126,7 +148,8 @@ def run_action(
     """
     results: list[bytes | Failure] = []
     load_inputs, to_outputs = io.load_inputs, convert.convert_from_native_to_outputs
-    create_controller = controllers.create_controller
+    create_controller, init_in_cluster = controllers.create_controller, _initialize.init_in_cluster
+    task: Any = None
 
     # A local child task passes through these too, while this task's function is running.
     async def load_own_inputs(*args: Any, **kwargs: Any) -> Any:
@@ -157,9 +180,16 @@ def run_action(
         results.append(_as_failure(error, recoverable))
         return "the agent"
 
-    def init_locally(**_: object) -> dict[str, Any]:
-        flyte.init()
-        return {}
+    def init_and_load(**identity: Any) -> dict[str, Any]:
+        nonlocal task
+        _replace(_initialize, init_in_cluster=init_in_cluster)  # The task's code may call it too.
+        for_controller: dict[str, Any] = {}
+        if is_local:
+            init_offline()
+        else:
+            for_controller = init_in_cluster(**identity)
+        task = load()
+        return for_controller
 
     running: list[bool] = []
     run_task = taskrunner.run_task
@@ -171,14 +201,22 @@ def run_action(
     )
     _replace(entrypoints, load_and_run_task=run_loaded_task)
     _replace(io, upload_error=keep_error)
+    _replace(_initialize, init_in_cluster=init_and_load)
     if is_local:
-        _replace(_initialize, init_in_cluster=init_locally)
         _replace(controllers, create_controller=lambda **_: create_controller("local"))
     if stand_in is not None:
         _replace(controllers._ControllerState, controller=stand_in)
     context = _parsed(command)
     runtime._run_action(context, controller_enabled=stand_in is None, **context.params)
     return results[-1]
+
+
+def logs_start_or_end(record: logging.LogRecord) -> bool:
+    return record.funcName == "_run_action" and str(record.msg).startswith(_ANNOUNCEMENTS)
+
+
+def logs_the_tasks_error(record: logging.LogRecord) -> bool:
+    return record.funcName == "run_task"
 
 
 def failure_of(error: BaseException) -> Failure:
@@ -206,7 +244,7 @@ def running_function() -> Callable[..., object] | None:
     return None
 
 
-async def serialized_inputs(task: Any, *args: Any, **kwargs: Any) -> bytes:
+async def serialized_inputs(task: Any, /, *args: Any, **kwargs: Any) -> bytes:
     """The content of `inputs.pb`."""
     inputs = await convert.convert_from_native_to_inputs(task.native_interface, *args, **kwargs)
     return bytes(inputs.proto_inputs.SerializeToString())

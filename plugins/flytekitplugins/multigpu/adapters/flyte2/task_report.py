@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 import flyte.report
@@ -12,13 +13,14 @@ import flyte.storage
 from ...protocol.rank_messages import RankAssignment
 from ...redaction import current_redactor
 from ...storage import blobs
+from ..shared.transfers import Transfers
 from .workload import Flyte2
 
 # The error waits meanwhile.
 _FLUSH_TIMEOUT = 3.0
 
 
-def install(assignment: RankAssignment) -> None:
+def install(assignment: RankAssignment, transfers: Transfers) -> None:
     put_stream, page = flyte.storage.put_stream, blobs.join(assignment.output_prefix, Flyte2.deck_name)
 
     async def put_as_rank(data_iterable: Any, **options: Any) -> str:
@@ -26,7 +28,8 @@ def install(assignment: RankAssignment) -> None:
             return await put_stream(data_iterable, **options)
         if assignment.rank != 0:
             return page
-        return await put_stream(current_redactor().hide(data_iterable.decode()).encode(), **options)
+        step = functools.partial(put_stream, current_redactor().hide(data_iterable.decode()).encode(), **options)
+        return await transfers.insist_async("store the task's report", page, step)
 
     vars(flyte.storage)["put_stream"] = put_as_rank
 

@@ -11,6 +11,7 @@ from .invocation import parse
 
 
 def main(channel: Channel) -> None:
+    internals.init_offline(load_plugin_type_transformers=False)
     internals.prepare_to_fork()
     internals.extend_import_path()
     task_server.serve(channel, parse, lambda _: contextlib.nullcontext())

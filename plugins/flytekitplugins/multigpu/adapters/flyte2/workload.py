@@ -78,6 +78,7 @@ class Flyte2(FlyteWorkload):
     def load_checks(self, command: Sequence[str], stack: contextlib.ExitStack) -> dict[str, Callable[[], object]]:
         from . import internals
 
+        internals.init_offline()
         config = internals.load_task(command).plugin_config
         return dict(zip(config.request().user_checks, config.health_checks, strict=True))
 

@@ -75,7 +75,8 @@ class LocalJob(LocalAgents):
             *(("--prev-checkpoint", str(previous / CHECKPOINTS)) if previous else ()),
             *("--resolver", local_resolver.RESOLVER_CLASS, str(directory / "task")),
         ]
-        variables = {"RUN_NAME": "local", "ACTION_NAME": "a0", "_U_ORG_NAME": "local", **(task.env_vars or {})}
+        variables = {"RUN_NAME": "local", "ACTION_NAME": "a0", "_U_ORG_NAME": "local"}
+        variables |= internals.variables_of_init() | (task.env_vars or {})
         super().__init__(task, task.func, job, command, variables, directory, output_prefix, log=log)
 
 
