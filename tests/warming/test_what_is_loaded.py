@@ -144,7 +144,8 @@ DYNAMO, DCP = "torch._dynamo", "torch.distributed.checkpoint"
     ("source", "expected"),
     [
         ("import torch\n# torch.optim", ()),
-        ("from torch import nn, optim", (DYNAMO,)),
+        ("from torch.optim.optimizer import register_optimizer_step_post_hook", ()),
+        ("from torch import nn, optim\noptim.SGD(parameters)", (DYNAMO,)),
         ("def f():\n  from . import loop", (DYNAMO,)),
         ("def f():\n  run_script('app/loop.py')", (DYNAMO,)),
         ("import app.loop\nfor step in checkpoints.steps(3): pass", (DYNAMO, DCP)),

@@ -17,7 +17,8 @@ _FROM = re.compile(r"^\s*from\s+([\w.]+)\s+import\s+\(?([\w, ]+)", re.MULTILINE)
 _SIGNS = {
     # The optimizers import it when the first one is made.
     "torch._dynamo": re.compile(
-        r"\btorch\.(optim|compile)\b|\bfrom torch import .*\boptim\b|\bfrom transformers import .*(Trainer|Model)"
+        r"\boptim\.[A-Z]\w+\(|\bfrom torch\.optim import [A-Z]|\btorch\.compile\b"
+        r"|\bfrom transformers import .*(Trainer|Model)"
     ),
     "torch.distributed.checkpoint": re.compile(r"\btorch\.distributed\.checkpoint\b|\bcheckpoints\.steps\("),
 }
