@@ -24,7 +24,7 @@ import pytest
 from flyte._bin import runtime
 from flyte._internal.controllers._local_controller import LocalController
 from flyte._internal.controllers.remote._controller import RemoteController
-from flyte._internal.runtime import entrypoints, taskrunner
+from flyte._internal.runtime import convert, entrypoints, io, taskrunner
 from flyte.io import Dir, File
 from flyte.models import RawDataPath
 from flyte.syncify import syncify
@@ -33,10 +33,13 @@ from packaging.requirements import Requirement
 from devcluster.storage import BlobStore, S3Server
 from flytekitplugins.multigpu.adapters import workloads
 from flytekitplugins.multigpu.adapters.flyte2 import child_tasks, filesystems, internals
+from flytekitplugins.multigpu.adapters.flyte2.workload import WORKLOAD
 from flytekitplugins.multigpu.protocol.failure import Failure
+from flytekitplugins.multigpu.rank import helper_deaths
 from flytekitplugins.multigpu.report.core import deck
 from flytekitplugins.multigpu.storage import blobs
 from flytekitplugins.multigpu.storage.errors import outage_behind
+from flytekitplugins.multigpu.system import memory
 
 env = flyte.TaskEnvironment("assumptions", image="example/image:1")
 
@@ -176,6 +179,15 @@ def test_the_background_loop_stops_and_comes_back_in_each_process():
 def test_the_retry_classes(error, expected):
     failure = internals.failure_of(error)
     assert (failure.code, failure.recoverable, failure.origin) == expected
+
+
+@pytest.mark.parametrize(("kills", "raised"), [(0, flyte.errors.RuntimeUserError), (1, flyte.errors.OOMError)])
+def test_a_parent_gets_a_kill_for_memory_as_its_own_class(kills, raised, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "oom_kills", lambda: kills)
+    failure = helper_deaths.as_crash(Failure("", ""), "rank 0", helper_deaths.Death("a worker", -9))
+    (file := tmp_path / "error.pb").write_bytes(WORKLOAD.error_document(failure, failure.text()))
+    error = convert.convert_error_to_native(asyncio.run(io.load_error(str(file))))
+    assert (type(error), "raise the task's `memory`" in str(error)) == (raised, True)
 
 
 def test_the_debugger_and_the_wrapper_are_asked_for_by_these_variables(tmp_path, monkeypatch):

@@ -173,7 +173,8 @@ class RankGroup:
             symptom=str(status),
         )
         if status == -signal.SIGKILL:
-            return replace(failure, remedy=memory_wording.for_a_kill(self._oom_kills))
+            remedy = memory_wording.for_a_kill(self._oom_kills)
+            return replace(failure, remedy=remedy, killed_for_memory=memory.has_killed_since(self._oom_kills))
         if status == -signal.SIGBUS:
             return replace(failure, remedy=memory_wording.for_a_bus_error())
         return failure

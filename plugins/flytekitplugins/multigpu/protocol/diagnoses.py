@@ -9,6 +9,7 @@ from ..settings.values import format_duration
 from .failure import Failure, name_ranks, name_some, setup_error
 from .messages import Hello
 from .roster import Member, Roster
+from .workload import workload
 
 _NEAR_MEMORY_LIMIT = 0.9
 _MOST_PODS_LISTED = 20
@@ -42,7 +43,7 @@ def node_lost(member: Member, ranks: Collection[int], how: str) -> Failure:
 def container_restarted(member: Member) -> str:
     return (
         f"The container of {member.label} died, and was started again. That is most often a kill for memory: "
-        f"if `kubectl describe pod {member.name}` says OOMKilled, raise the task's `mem`."
+        f"if `kubectl describe pod {member.name}` says OOMKilled, raise the task's `{workload().spelling.memory}`."
     )
 
 

@@ -50,6 +50,8 @@ class Failure:
     """The ranks that its message names."""
     timed_out: bool = False
     """Whether a library's own timeout ended the rank's wait for its peers."""
+    killed_for_memory: bool = False
+    """Whether the kernel has counted such a kill in the pod."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "summary", shorten(self.summary, MAX_SUMMARY_CHARACTERS))

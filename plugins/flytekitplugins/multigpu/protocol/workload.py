@@ -34,6 +34,15 @@ class CheckpointPrefixes(NamedTuple):
     resume_from: str = ""
 
 
+class Spelling(NamedTuple):
+    """How a task's author writes each setting that a remedy names."""
+
+    memory: str
+    shared_memory_on: str
+    shared_memory_size: str
+    variables: str
+
+
 class Workload(abc.ABC):
     """Importing an implementation loads no SDK, because the agent does that. Its methods load it as they need it."""
 
@@ -45,6 +54,7 @@ class Workload(abc.ABC):
     """The page in the output prefix that the engine's console shows."""
     package: ClassVar[str]
     """The SDK's distribution."""
+    spelling: ClassVar[Spelling]
 
     @abc.abstractmethod
     def names(self) -> tuple[str, str]:

@@ -43,7 +43,7 @@ def describe(failure: Failure, who: str, error: BaseException) -> Failure | None
 def as_crash(failure: Failure, who: str, death: Death) -> Failure:
     how = "died abruptly" if death.status is None else how_it_ended(death.status)
     remedy = "see the rank's log. To get the line, run the same code without workers."
-    if death.status in (None, -signal.SIGKILL):
+    if was_killed := death.status in (None, -signal.SIGKILL):
         remedy = memory_wording.for_a_kill(_oom_kills_at_start)
     elif death.status == -signal.SIGBUS:
         remedy = memory_wording.for_a_bus_error()
@@ -59,6 +59,7 @@ def as_crash(failure: Failure, who: str, death: Death) -> Failure:
         restartable=True,
         origin="user",
         hardware_suspected=False,
+        killed_for_memory=was_killed and memory.has_killed_since(_oom_kills_at_start),
     )
 
 

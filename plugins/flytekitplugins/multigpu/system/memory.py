@@ -36,5 +36,9 @@ def usage() -> tuple[int, int]:
     return (in_use(), int(limit)) if limit.isdecimal() and int(limit) < _NO_LIMIT else (0, 0)
 
 
+def has_killed_since(oom_kills_before: int) -> bool:
+    return oom_kills() > oom_kills_before
+
+
 def oom_kills() -> int:
     return _counters("memory.events", "memory/memory.oom_control").get("oom_kill", 0)

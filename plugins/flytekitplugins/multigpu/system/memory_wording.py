@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 
+from ..protocol.workload import workload
 from . import memory
 
 SHARED = "/dev/shm"
@@ -29,17 +30,20 @@ def for_host_memory() -> str:
         figures = (
             f"The pod has no memory limit, and {in_units(used)} of the node's {in_units(node.total)} is in use now."
         )
-    return f"raise the task's `mem`, or use fewer workers and hold less data in each. {figures}"
+    return (
+        f"raise the task's `{workload().spelling.memory}`, or use fewer workers and hold less data in each. {figures}"
+    )
 
 
 def for_a_kill(oom_kills_before: int | None = None) -> str:
-    if oom_kills_before is not None and memory.oom_kills() > oom_kills_before:
+    if oom_kills_before is not None and memory.has_killed_since(oom_kills_before):
         return f"the pod ran out of memory, so {for_host_memory()}"
     return f"this is most often the kernel's answer when it is out of memory. If so, {for_host_memory()}"
 
 
 def for_shared_memory() -> str:
-    remedy = "raise `@task(shared_memory=...)`, or use fewer DataLoader workers or a lower `prefetch_factor`."
+    setting = workload().spelling.shared_memory_size
+    remedy = f"raise `{setting}`, or use fewer DataLoader workers or a lower `prefetch_factor`."
     with contextlib.suppress(OSError):
         space = shutil.disk_usage(SHARED)
         remedy += f" {SHARED} holds {in_units(space.total)}, and {in_units(space.used)} is in use now."

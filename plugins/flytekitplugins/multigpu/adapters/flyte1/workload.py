@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ...protocol.failure import Failure
-from ...protocol.workload import CheckpointPrefixes
+from ...protocol.workload import CheckpointPrefixes, Spelling
 from ..shared.result_files import FlyteWorkload
 from .invocation import checkpoint_prefixes, is_mapped
 
@@ -25,6 +25,7 @@ class Flyte1(FlyteWorkload):
     task_server_entry = "flytekitplugins.multigpu.adapters.flyte1.task_server"
     deck_name = "deck.html"
     package = "flytekit"
+    spelling = Spelling("mem", "@task(shared_memory=True)", "@task(shared_memory=...)", "@task(environment=...)")
 
     def names(self) -> tuple[str, str]:
         return os.environ.get("FLYTE_INTERNAL_TASK_NAME", ""), os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", "")

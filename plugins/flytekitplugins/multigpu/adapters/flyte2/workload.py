@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ...protocol.failure import Failure
-from ...protocol.workload import CheckpointPrefixes
+from ...protocol.workload import CheckpointPrefixes, Spelling
 from ..shared.result_files import FlyteWorkload
 from . import filesystems
 from .invocation import checkpoint_prefixes
@@ -20,6 +20,7 @@ class Flyte2(FlyteWorkload):
     task_server_entry = "flytekitplugins.multigpu.adapters.flyte2.task_server"
     deck_name = "report.html"
     package = "flyte"
+    spelling = Spelling("memory", 'Resources(shm="auto")', "Resources(shm=...)", "TaskEnvironment(env_vars=...)")
 
     def names(self) -> tuple[str, str]:
         run = os.environ.get("RUN_NAME") or os.environ.get("FLYTE_INTERNAL_EXECUTION_ID", "")
@@ -44,7 +45,8 @@ class Flyte2(FlyteWorkload):
         from flyteidl2.core.execution_pb2 import ContainerError, ErrorDocument, ExecutionError
 
         error = ContainerError(
-            code=failure.code,
+            # A parent task gets `flyte.errors.OOMError` for this code.
+            code="OOMKilled" if failure.killed_for_memory else failure.code,
             message=message,
             kind=ContainerError.RECOVERABLE if failure.recoverable else ContainerError.NON_RECOVERABLE,
             origin=ExecutionError.SYSTEM if failure.origin == "system" else ExecutionError.USER,

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import wrapt
 
+from ...protocol.workload import workload
 from ..core import names
 
 # These import torch only because the fork server already has.
@@ -74,7 +75,7 @@ def while_script_loads() -> Iterator[None]:
         elif late and library == "torch":
             print(
                 f"The script sets {', '.join(late)} too late, since this rank has imported torch for earlier work. "
-                "Set it in `@task(environment=...)`, or run the script in a task of its own.",
+                f"Set it in `{workload().spelling.variables}`, or run the script in a task of its own.",
                 file=sys.stderr,
             )
 

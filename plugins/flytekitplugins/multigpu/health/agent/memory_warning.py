@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...agent.service import Service
+from ...protocol.workload import workload
 from ...system import memory
 from ...system.logs import log
 from ...system.memory_wording import in_units
@@ -22,6 +23,6 @@ class MemoryWarning(Service):
             self._has_warned = True
             log.warning(
                 f"Pod {self.pod.identity.name} is using {in_units(used)} of its {in_units(limit)} of memory. At the "
-                "limit its whole container may be killed, with no further word. Raise the task's `mem`, or use fewer "
-                "DataLoader workers."
+                "limit its whole container may be killed, with no further word. Raise the task's "
+                f"`{workload().spelling.memory}`, or use fewer DataLoader workers."
             )

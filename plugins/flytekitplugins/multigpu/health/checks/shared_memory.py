@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 
+from ...protocol.workload import workload
 from ..core.messages import Finding
 from .base import MIB, Context, passed, size, skipped, warned
 
@@ -19,6 +20,6 @@ def check(context: Context) -> Finding:
     if free < _ENOUGH:
         return warned(
             f"only {size(free)} of shared memory is free in {DIRECTORY}, and DataLoader workers and NCCL may need more",
-            "set `@task(shared_memory=True)`, or give it a larger size.",
+            f"set `{workload().spelling.shared_memory_on}`, or give it a larger size.",
         )
     return passed(f"{size(free)} free")

@@ -9,6 +9,7 @@ from ...protocol.actions import Action, Log, Send
 from ...protocol.failure import name_some
 from ...protocol.messages import PodAssignment
 from ...protocol.wire import Message
+from ...protocol.workload import workload
 from . import messages, pairing
 from .messages import Backend, Finding, Peer, Probed
 from .pairing import Pair
@@ -19,7 +20,7 @@ _ANSWER_MARGIN = 30.0
 _NETWORK_REMEDY = "check the node's network, and that no NetworkPolicy or firewall closes ports between the job's pods."
 _FABRIC_REMEDY = (
     "check the node's network adapters, and the pod's NCCL_* and GLOO_* variables. The check does not see those that "
-    "the task's code sets: put them in `@task(environment=...)`."
+    "the task's code sets: put them in `{}`."
 )
 
 
@@ -133,7 +134,8 @@ class PeerChecks:
                 if error:
                     errors[both] = error
         guilty, undecided = rounds.guilty, rounds.undecided
-        self._blame(messages.ALL_REDUCE, "cannot all-reduce with", _FABRIC_REMEDY, errors, guilty, undecided)
+        remedy = _FABRIC_REMEDY.format(workload().spelling.variables)
+        self._blame(messages.ALL_REDUCE, "cannot all-reduce with", remedy, errors, guilty, undecided)
         for both in sorted(errors.keys() - undecided):
             if guilty.isdisjoint(both):
                 names = " and ".join(self._assignments[index].name for index in both)
