@@ -1,4 +1,4 @@
-"""One job, through seeded faults of every kind, on the dev-cluster. Needs root, for silent nodes.
+"""One job with default settings, through seeded faults of every kind, on the dev-cluster. Needs root, for silent nodes.
 
 It must stay in its first attempt, name each cause, and end with the weights of an undisturbed run.
 """
@@ -20,11 +20,8 @@ import psutil
 from long_job import CONFIGS, LongJob
 
 from devcluster.waiting import wait_until
-from flytekitplugins.multigpu import Timeouts
 from harness import Jobs
 
-# All else is default. At their defaults, half of the run would be spent waiting for these two.
-LIMITS = Timeouts(hang=60, node_lost=15)
 # How many of every 200 faults are of each kind, and the cause that the job must give.
 FAULTS = {
     ("rank", "sigkill"): (30, "RankCrashed"),
@@ -113,7 +110,7 @@ def main(seed, count, launcher):
     faults = list(itertools.islice(itertools.cycle(chance.sample(mix, len(mix))), count))
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as directory, contextlib.closing(Jobs(Path(directory))) as jobs:
-        job = LongJob(jobs, launcher, timeouts=LIMITS)
+        job = LongJob(jobs, launcher)
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 soak(job, faults, chance)
