@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import metadata
 from pathlib import Path
@@ -224,7 +225,9 @@ def test_a_local_run_passes_its_callers_settings_on():
 
 
 def test_a_sync_parent_learns_that_its_controller_has_failed():
-    class Failing(LocalController):
+    class Failing(RemoteController):
+        def __init__(self): ...
+
         async def submit(self, *_):
             await asyncio.Event().wait()
 
@@ -233,8 +236,8 @@ def test_a_sync_parent_learns_that_its_controller_has_failed():
 
     assert "InformerWatchFailure" in inspect.getsource(RemoteController.watch_for_errors)
     child_tasks.declare_waits(controller := Failing())
-    with pytest.raises(flyte.errors.RuntimeSystemError, match="gone"):
-        controller.submit_sync(child).result(120)
+    with ThreadPoolExecutor() as pool, pytest.raises(flyte.errors.RuntimeSystemError, match="gone"):
+        pool.submit(asyncio.run, asyncio.wait_for(controller.submit(child), 120)).result()
 
 
 def test_an_images_variables_are_in_its_layers():

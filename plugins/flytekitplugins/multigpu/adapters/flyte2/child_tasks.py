@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from flyte.errors import NonRecoverableError
 
 from ...sections import slow_section
+from . import internals
 
 WAITS = ("submit", "submit_task_ref", "wait_for_condition")
 
@@ -30,7 +31,9 @@ def declare_waits(controller: Any) -> None:
     """A task that waits for its children is not idle."""
     for name in WAITS:
         if method := getattr(controller, name, None):
-            setattr(controller, name, slow_section("a child task")(_until_failure(method, controller.watch_for_errors)))
+            if internals.can_be_watched_twice(controller):
+                method = _until_failure(method, controller.watch_for_errors)
+            setattr(controller, name, slow_section("a child task")(method))
 
 
 def _until_failure(method: Wait, watch_for_errors: Wait) -> Wait:

@@ -211,6 +211,11 @@ def run_action(
     return results[-1]
 
 
+def can_be_watched_twice(controller: object) -> bool:
+    """Whether `watch_for_errors` takes further callers. That is not known of the optional controller in Rust."""
+    return any(kind.__module__ == "flyte._internal.controllers.remote._core" for kind in type(controller).__mro__)
+
+
 def logs_start_or_end(record: logging.LogRecord) -> bool:
     return record.funcName == "_run_action" and str(record.msg).startswith(_ANNOUNCEMENTS)
 
