@@ -7,11 +7,11 @@ import inspect
 import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..settings.job import JobRequest
 from ..system.wording import describe_error
-from ..tasks import sdks
 from .serialized import Serialized
 
 
@@ -27,9 +27,8 @@ def load_task(file: Path, name: str) -> Any:
     root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
     module_name = ".".join(file.with_suffix("").relative_to(root).parts).removesuffix(".__init__")
     sys.path.insert(0, str(root))
-    sdks.once_flyte2_is_imported(_init_flyte2)
     try:
-        module = importlib.import_module(module_name)
+        module = _import(module_name)
     except (Exception, SystemExit) as error:
         raise CannotExplain(_import_failure(given, error)) from error
     if Path(getattr(module, "__file__", None) or "").resolve() != file:
@@ -44,12 +43,18 @@ def load_task(file: Path, name: str) -> Any:
     raise CannotExplain(f"{fault}. {remedy}.")
 
 
-def _init_flyte2() -> None:
-    """As `flyte run` does before it imports the file, which may ask for the project and the domain."""
+def _import(name: str) -> ModuleType:
+    """`flyte run` initialises its SDK first, so a file may ask for the domain. Here the SDK is not known beforehand."""
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if not isinstance(error, getattr(sys.modules.get("flyte.errors"), "InitializationError", ())):
+            raise
     import flyte.config
 
     defaults = flyte.config.auto().task
     flyte.init(project=defaults.project or "local", domain=defaults.domain or "local")
+    return importlib.import_module(name)
 
 
 def _import_failure(file: Path, error: BaseException) -> str:

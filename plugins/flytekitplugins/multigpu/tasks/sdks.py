@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from types import ModuleType
 
 import wrapt
@@ -15,12 +14,9 @@ def offer_to_flytekit() -> None:
 
 def offer_to_flyte2(config: type) -> None:
     """It looks a plugin up by the config's exact type."""
-    once_flyte2_is_imported(lambda: importlib.import_module(f"{__package__}.flyte2.template").register(config))
 
-
-def once_flyte2_is_imported(action: Callable[[], object]) -> None:
-    def act(flyte: ModuleType) -> None:
+    def register(flyte: ModuleType) -> None:
         if hasattr(flyte, "TaskEnvironment"):  # Projects on Flyte 1 have packages of that name.
-            action()
+            importlib.import_module(f"{__package__}.flyte2.template").register(config)
 
-    wrapt.register_post_import_hook(act, "flyte")
+    wrapt.register_post_import_hook(register, "flyte")
