@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -67,6 +68,18 @@ class StopRequest:
             self._raised = error
         finally:
             self._is_handling = was_handling
+
+
+def _close_in_child() -> None:
+    """A child that put off SIGTERM would never act on it, and `Pool.terminate` would wait for ever."""
+    request = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if isinstance(request, StopRequest) and request._before is not None:
+        request.close()
+        _close_in_child()  # Loops may be nested.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextlib.contextmanager
