@@ -51,7 +51,7 @@ class _Commits:
         scratch = os.environ.get(SCRATCH_VARIABLE)
         directory = Path(scratch).parent if scratch else Path(assignment.pod_directory)
         self._files = CommitFiles(directory / "horovod-commits", self._written, self._failed)
-        self._calls, self._counts = itertools.count(), itertools.count()
+        self._counts = itertools.count()
         self._is_stored = assignment.auto_resume and assignment.has_checkpoints
         self._running: dict[int, Call] = {}
         """By the state's id."""
@@ -71,7 +71,7 @@ class _Commits:
                     return run_fn(function, reset)(state, *args, **kwargs)
                 from .horovod_calls import Call
 
-                call = Call(next(self._calls), state, is_stored=self._is_stored)
+                call = Call(state, is_stored=self._is_stored)
                 self._resume(call, state)
                 self._running[id(state)] = call
                 try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,24 @@ from . import horovod_state, session
 from .training import own_files, pace
 from .training.finite import Weights
 from .training.identity import Identity
+from .training.peers import Peers
 
 _FILE = "commit.pt"
 _COUNTERS = ("global_step", "step", "iteration", "batch", "epoch")
 
 
 class Call:
-    def __init__(self, number: int, state: Any, *, is_stored: bool) -> None:
-        self.number = number
+    def __init__(self, state: Any, *, is_stored: bool) -> None:
+        identity = Identity("horovod")
+        identity.has_begun()
+        self._key = Peers().broadcast(identity.key, 0) if is_stored else ""
+        self.number = zlib.crc32((self._key or identity.key).encode())
         self.attributes = horovod_state.set_by_save(state)
         """Those that `save` has set."""
         self.step = 0
         """At the last commit: the state's own counter if it has one, and else the count of commits."""
         self._state = state
         self._weights = Weights(handler.value for handler in getattr(state, "_handlers", {}).values())
-        self._key = ""
-        if is_stored:
-            identity = Identity("horovod")
-            identity.has_begun()
-            self._key = identity.key
         self._serials = itertools.count(1)
         self._times, self._began = pace.Times(), time.monotonic()
         self._kept: StoreSnapshot | None = None

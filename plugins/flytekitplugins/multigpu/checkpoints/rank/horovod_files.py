@@ -64,9 +64,12 @@ class CommitFiles:
         finally:
             draft.unlink(missing_ok=True)
         stored = self._stored()
-        kept = sorted({each.call for each in stored})[-_CALLS_KEPT:]
+        kept = [
+            each.call for each in sorted(stored, key=lambda each: (each.round, each.serial)) if each.call != commit.call
+        ]
+        kept = kept[1 - _CALLS_KEPT :]
         for each in stored:
-            if each != commit and (each.call == commit.call or each.call not in kept):
+            if each != commit and each.call not in kept:
                 self.path(each).unlink()
 
     def _stored(self) -> list[Commit]:
@@ -79,7 +82,7 @@ class CommitFiles:
                     self._is_writing = False
                     self._changed.notify_all()
                     return
-                commit, writer, then = self._waiting.pop(min(self._waiting))
+                commit, writer, then = self._waiting.pop(next(iter(self._waiting)))
             try:
                 self.store(commit, writer)
                 if then:

@@ -5,8 +5,11 @@ Counting the trainings would not do: after a restart, code often skips those who
 
 from __future__ import annotations
 
+import argparse
 import ast
 import collections
+import dataclasses
+import enum
 import functools
 import hashlib
 import inspect
@@ -15,8 +18,9 @@ import numbers
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Iterator, Mapping
+from types import FrameType, FunctionType, SimpleNamespace
+from typing import Any
 
 from ....system import frames
 
@@ -24,6 +28,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # These call the user's code in a loop, with settings that may be drawn anew after a restart.
 _SEARCHES = ("optuna", "hyperopt", "skopt", "hydra_plugins")
+_DEEPEST = 4
 
 _begun: collections.Counter[str] = collections.Counter()
 
@@ -113,13 +118,29 @@ def _values(frame: FrameType, names: list[str]) -> list[object]:
     return values
 
 
-def _plain(value: object) -> object:
+def _plain(value: object, depth: int = 0) -> object:
     """What of it is the same in every round. An input's folder is not."""
     if isinstance(value, str | os.PathLike):
         path = getattr(value, "remote_source", None) or (value if isinstance(value, str) else str(value))
         return os.path.basename(path) if os.path.isabs(path) else path
-    if isinstance(value, numbers.Number):
+    if isinstance(value, numbers.Number | enum.Enum):
         return str(value)
-    if isinstance(value, dict):
-        return sorted((ascii(_plain(key)), ascii(_plain(each))) for key, each in list(value.items())[:100])
-    return [_plain(each) for each in value[:100]] if isinstance(value, list | tuple) else None
+    if isinstance(value, type | FunctionType):
+        return value.__name__
+    if depth == _DEEPEST:
+        return None
+    if isinstance(value, list | tuple):
+        return [_plain(each, depth + 1) for each in value[:100]]
+    if (fields := _fields(value)) is None:
+        return type(value).__name__
+    return sorted((ascii(_plain(key)), ascii(_plain(each, depth + 1))) for key, each in list(fields.items())[:100])
+
+
+def _fields(value: object) -> Mapping[Any, object] | None:
+    """Of the kinds of object that hold settings."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    is_pydantic = hasattr(type(value), "__pydantic_validator__")
+    return vars(value) if is_pydantic or isinstance(value, argparse.Namespace | SimpleNamespace) else None
