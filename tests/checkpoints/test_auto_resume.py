@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -29,7 +29,16 @@ def call(home, method, is_automatic, **kwargs):
     return automatic.run(method, method.__self__, (), kwargs)
 
 
-def train(crash_at=None, is_automatic=True, seen=None, patience=None, poison_at=None, is_temporary=False, **options):
+def train(
+    crash_at=None,
+    is_automatic=True,
+    seen=None,
+    rates=None,
+    patience=None,
+    poison_at=None,
+    is_temporary=False,
+    **options,
+):
     import transformers
 
     class Model(torch.nn.Module):
@@ -41,7 +50,8 @@ def train(crash_at=None, is_automatic=True, seen=None, patience=None, poison_at=
             return {"loss": (self.network(points) - labels).square().mean()}
 
     class Watcher(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, model, **_):
+        def on_step_begin(self, args, state, control, model, optimizer, **_):
+            (rates if rates is not None else []).append(optimizer.param_groups[0]["lr"])
             (seen if seen is not None else []).append(state.global_step)
             1 / ((fold, state.global_step) != crash_at)
             if state.global_step == poison_at:
@@ -97,6 +107,57 @@ def test_the_trainer_saves_no_weights_that_are_not_finite(attempts):
     with pytest.raises(FloatingPointError, match=r"After step 6, network.1.weight, network.1.bias held NaN"):
         attempts.first(train, poison_at=5)
     assert os.listdir("out") == ["checkpoint-3"]
+
+
+@pytest.mark.parametrize(("before", "after", "rest"), [(1, 2, 3), (2, 1, 6)])
+def test_a_trainer_whose_epochs_change_their_length_trains_the_share_that_is_left(attempts, before, after, rest):
+    """As when the world grows or shrinks. Half of three epochs is done."""
+    options = {"max_steps": -1, "num_train_epochs": 3, "eval_strategy": "no", "save_strategy": "no"}
+    done, seen, rates = 6 // before, [], []
+    with pytest.raises(ZeroDivisionError):
+        attempts.first(train, (0, done), gradient_accumulation_steps=before, **options)
+    options |= {"gradient_accumulation_steps": after, "seen": seen, "rates": rates}
+    with pytest.raises(ZeroDivisionError):
+        attempts.next(train, (0, done + 2), **options)
+    with pytest.raises(ZeroDivisionError):
+        attempts.next(train, (1, 0), **options)
+    assert seen[:-1] == sorted([*range(done, done + rest), done + 2])
+    assert rates[0] == pytest.approx(0.025) and rates[-2] == pytest.approx(0.025 / rest)
+
+
+def test_a_trainer_goes_on_within_a_later_pass_over_a_stream(attempts):
+    import transformers
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ({"point": torch.tensor([float(index)])} for index in range(4))
+
+    def program(crash_at=None):
+        class Model(torch.nn.Linear):
+            def forward(self, point):
+                1 / (len(seen) != crash_at)
+                seen.append(point.item())
+                return {"loss": super().forward(point).sum()}
+
+        options = {"per_device_train_batch_size": 1, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+        arguments = transformers.TrainingArguments("out", max_steps=10, **options)
+        call("trainer", transformers.Trainer(Model(1, 1), arguments, train_dataset=Stream()).train, True)
+
+    seen = []
+    attempts.crashing(program, [4, 6])
+    assert seen == [0, 1, 2, 3, 0, 1, 2, 3, 0, 1]
+
+
+def test_a_snapshot_that_fails_is_not_tried_again_after_every_step(attempts, monkeypatch):
+    from flytekitplugins.multigpu.checkpoints.rank.training import pace
+    from flytekitplugins.multigpu.checkpoints.trainer import weights
+
+    steps = []
+    monkeypatch.setattr(pace, "SAVING_SHARE", 1e-9)
+    monkeypatch.setattr(weights, "write", lambda trainer, *_: steps.append(trainer.state.global_step) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        attempts.first(train, (0, 8))
+    assert steps == [1, 3, 6]
 
 
 def fit(package, crash_at=None, is_automatic=True, seen=None, poison_at=None, **options):

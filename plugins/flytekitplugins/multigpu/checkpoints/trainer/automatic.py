@@ -22,7 +22,7 @@ from ..rank.training import leaving_alone, local, own_files
 from ..rank.training.identity import Identity
 from ..rank.training.peers import Peers
 from ..rank.training.training import Training
-from . import TrainerCallback, resuming, weights
+from . import TrainerCallback, place, resuming, weights
 from .batches import Prefetch
 from .resuming import ADDITIONS
 from .run import users_handlers, write_training_state
@@ -31,7 +31,10 @@ _STATE = "trainer_state.json"
 _BASE = ADDITIONS / "base"
 """In a snapshot that holds only what the user's checkpoint of its step lacks. It has that one's path in the store."""
 _PLACES = ADDITIONS / "own-files.json"
-_METHODS = ("_run_epoch", "_finalize_training", "_maybe_log_save_evaluate", "_save_checkpoint", "_load_rng_state")
+_METHODS = (
+    *("_init_training_state", "_prepare_for_training", "_run_epoch", "_finalize_training"),
+    *("_maybe_log_save_evaluate", "_save_checkpoint", "_load_rng_state"),
+)
 _COUNTS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
 
@@ -50,7 +53,8 @@ def run(train: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> Any:
             call.arguments["resume_from_checkpoint"] = str(resumed)
         callbacks.append(ours)
         try:
-            return train(*call.args, **call.kwargs)
+            with place.restored(trainer, resumed, ours.world_before):
+                return train(*call.args, **call.kwargs)
         finally:
             trainer.remove_callback(ours)
 
@@ -70,6 +74,7 @@ class _Run(transformers.TrainerCallback):
         self._own_folders: list[str] = []
         """The user's newest checkpoint, and then the best if there is one."""
         self._earlier_seconds = 0.0
+        self.world_before = 0
 
     def resume(self, given: Any) -> Path | None:
         """None where the Trainer should do as the code has told it."""
@@ -89,6 +94,7 @@ class _Run(transformers.TrainerCallback):
                         (snapshot.folder / entry.name).symlink_to(entry)
         self._training.peers.greatest([0])
         self._resumed, self._earlier_seconds = snapshot.folder, snapshot.record.times.trained
+        self.world_before = snapshot.record.world
         return self._resumed
 
     def close(self) -> None:
@@ -108,7 +114,7 @@ class _Run(transformers.TrainerCallback):
             trainer._tr_loss += counts.pop("loss")
             vars(trainer).update(counts)
             self._take_over_checkpoints(own_files.read_places(self._resumed / _PLACES))
-        self._training.begin([trainer.model])
+        self._training.begin([trainer.model], saves_frozen=not hasattr(trainer.model, "peft_config"))
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         if self._resumed and not self._has_begun:  # Only now, as `eval_on_start` has changed them once more.

@@ -37,9 +37,9 @@ class Weights:
                 f"That state was not saved{before}. Look at the data, the learning rate and the loss scale"
             )
 
-    def size(self) -> int:
+    def size(self, *, with_frozen: bool) -> int:
         """Of this rank's share, in bytes."""
-        return sum(tensor.nbytes for _, tensor in self._tensors())
+        return sum(tensor.nbytes for _, tensor in self._tensors(with_frozen=with_frozen))
 
     def device(self) -> torch.device | None:
         return next((tensor.device for _, tensor in self._tensors() if tensor.is_cuda), None)
@@ -51,7 +51,7 @@ class Weights:
             return []
         return [(name, tensor) for name, tensor in tensors if not tensor.isfinite().all()]
 
-    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _tensors(self, *, with_frozen: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
         named: dict[int, tuple[str, torch.Tensor]] = {}
         for owner in self._owners:
             if isinstance(owner, torch.nn.Module):
@@ -60,7 +60,7 @@ class Weights:
                 for number, parameter in enumerate(each for group in owner.param_groups for each in group["params"]):
                     named.setdefault(id(parameter), (f"the optimizer's parameter {number}", parameter))
         for name, parameter in named.values():
-            if not torch.nn.parameter.is_lazy(parameter):
+            if not torch.nn.parameter.is_lazy(parameter) and (with_frozen or parameter.requires_grad):
                 # DeepSpeed's shard, or a DTensor's.
                 tensor = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter)).data
                 if type(tensor) is torch.Tensor and tensor.dtype in _TYPES and not tensor.is_meta:

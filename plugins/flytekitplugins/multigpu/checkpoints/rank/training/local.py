@@ -60,6 +60,9 @@ class LocalSnapshots:
     def listing(self) -> dict[str, tuple[Record | None, list[str]]]:
         return {each.name: (Record.read(each), files_in(each)) for each in self.directory.glob("*")}
 
+    def size(self) -> int:
+        return sum((self.directory / path).stat().st_size for path in files_in(self.directory))
+
     def keep_only(self, name: str | None) -> None:
         for each in self.directory.glob("*"):
             if each.name != name:

@@ -30,8 +30,7 @@ from .peers import Peers
 Writer = Callable[[Path], None]
 
 _WRITE_TIMEOUT = 3600.0
-# Weights, and two moments of Adam.
-_STATE_PER_WEIGHT = 3
+_MOMENTS_OF_ADAM = 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,9 @@ class Training:
         is_asked_for: bool = False,
     ) -> None:
         """Unless the user's code `is_asked_for` it, a state that cannot be saved gives only a warning."""
-        self._identity, self.key, self.peers = identity, identity.key, peers
+        self._identity, self.peers = identity, peers
+        # Ranks may come here by different ways, as when only the first runs a search.
+        self.key = peers.broadcast(identity.key, 0)
         self.weights = Weights(())
         self._is_asked_for = is_asked_for
         self._session = sessions.current()
@@ -64,12 +65,12 @@ class Training:
         self._times = pace.Times()
         self._since = self._agreed_at = time.monotonic()
         self._steps, self._steps_wanted = 0, 1
-        self._size: float | None = None
+        self._expected_size = self._largest_size = 0
         self._own_paths: Sequence[str | Path] | None = None
         """Not None while some are yet to be stored."""
         self._copies: Sequence[str] = ()
         self._kept: StoreSnapshot | None = None
-        self._is_saved = True
+        self._is_saved, self._has_failed = True, False
         self._warned: set[str] = set()
 
     @property
@@ -111,26 +112,29 @@ class Training:
             self._session.say(f"Resuming from the snapshot of step {found.record.step}, from {where}.")
         return found
 
-    def begin(self, owners: Iterable[object]) -> None:
+    def begin(self, owners: Iterable[object], *, saves_frozen: bool = True) -> None:
         """When the state is loaded, and steps are about to be made. `owners` are the modules and optimizers."""
         self.weights = Weights(owners, self.weights.finite_at)
+        trained = self.weights.size(with_frozen=False)
+        self._expected_size = self.weights.size(with_frozen=saves_frozen) + _MOMENTS_OF_ADAM * trained
         self._since = self._agreed_at = time.monotonic()
         self._sigterm.listen()
 
     def own_files_changed(self, paths: Sequence[str | Path]) -> None:
         """The library has saved on the user's schedule. `paths` are all that a resume needs of that."""
-        self._own_paths, self._is_saved = paths, False
+        self._own_paths, self._is_saved, self._has_failed = paths, False, False
 
     def step_ended(self, step: int, write: Writer, *, can_save: bool = True) -> None:
         """Saves if it is time to. After SIGTERM, it saves and raises."""
         self._identity.has_begun()
         self._is_saved = False
         self._steps += 1
-        if self._steps < self._steps_wanted and self._own_paths is None:
+        is_urgent = self._own_paths is not None and not self._has_failed
+        if self._steps < self._steps_wanted and not is_urgent:
             return
         self._sigterm.listen()
         now = time.monotonic()
-        is_due = now - self._since >= self._times.interval or self._own_paths is not None
+        is_due = now - self._since >= self._times.interval or is_urgent
         uploads = self._count_uploads() if is_due else 0
         upload_is_due = is_due and self._times.is_upload_due(self.trained)
         stops, is_due, cannot, uploads, upload_is_due, microseconds = self._agree(
@@ -141,7 +145,7 @@ class Training:
         self._steps_wanted = pace.steps_to_next_agreement(self._steps, microseconds / 1e6)
         if stops:
             self.finish(step, write)
-        elif self._own_paths is not None:
+        elif is_due and self._own_paths is not None:
             # Training does not wait for a slow store, and a newer checkpoint of the user's takes this one's place.
             if uploads < 2:
                 self._save(step, write, upload=True)
@@ -182,12 +186,13 @@ class Training:
         # After a failure, the pod tries less and less often.
         self._times.cost = time.monotonic() - began + (0 if is_written else min(2 * self._times.cost, 1.0))
         self._since, self._own_paths = time.monotonic(), None if is_written else self._own_paths
+        self._has_failed = not is_written
 
     def _prepare(self, step: int, upload: bool) -> bool:
         """Whether there is room. Raises FloatingPointError."""
-        size = self._size or _STATE_PER_WEIGHT * self.weights.size()
+        size, is_first = self._largest_size or self._expected_size, self.peers.is_first_in_pod
         # As much again stays free, for the user's own files.
-        answers = self.peers.gather((self.weights.spoilt(), self._local.has_room(2 * size)))
+        answers = self.peers.gather((self.weights.spoilt(), not is_first or self._local.has_room(2 * size)))
         self.weights.require_finite(step, [spoilt for spoilt, _ in answers])
         if all(has_room for _, has_room in answers):
             return True
@@ -197,10 +202,10 @@ class Training:
         )
         if not upload:
             return False
-        if self.peers.is_first_in_pod and self._local.has_room(size - (self._size or 0)):
+        if is_first and self._local.has_room(size - self._local.size()):
             self._local.keep_only(None)
             self._kept = None
-        return not self._agree(self.peers.is_first_in_pod and not self._local.has_room(size))[0]
+        return not self._agree(is_first and not self._local.has_room(size))[0]
 
     def _write(self, folder: Path, write: Writer) -> bool:
         failure, text = None, ""
@@ -242,7 +247,8 @@ class Training:
             return
         with contextlib.suppress(OSError):  # Any one pod's will do.
             self._record.write(folder)
-        self._size = sum((folder / path).stat().st_size for path in files)
+        # One that goes with the library's own files may be far smaller than the next.
+        self._largest_size = max(self._largest_size, sum((folder / path).stat().st_size for path in files))
         # Pods that share a volume see the same files, and the first of them stores those.
         taken = {path for pod in pods[: self.peers.rank] for path in (*pod.files, *pod.own_files)}
         stored = [*(path for path in files if path not in taken), *[local.RECORD] * (self.peers.rank == 0)]
