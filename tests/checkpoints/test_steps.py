@@ -1,9 +1,15 @@
 """From whichever step `checkpoints.steps` resumes, it ends as the plain loop does. One rank, in this process."""
 
+import collections
+import dataclasses
 import itertools
 import logging
+import multiprocessing
 import random
 import shutil
+import signal
+import time
+import types
 from pathlib import Path
 
 import numpy
@@ -14,6 +20,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from flytekitplugins.multigpu import checkpoints
 from flytekitplugins.multigpu.checkpoints.core.format import root_of
+from flytekitplugins.multigpu.checkpoints.loop.state import _checksums
+from flytekitplugins.multigpu.checkpoints.rank.sigterm import StopRequest
 from flytekitplugins.multigpu.checkpoints.rank.training import pace
 from flytekitplugins.multigpu.cli import checkpoints as cli
 
@@ -139,6 +147,128 @@ def test_each_loop_resumes_as_itself_also_when_the_code_skips_those_that_are_don
     assert attempts.next(folds)[0] == [(0, 0, False), (0, 1, False), (0, 2, False)]
 
 
+def test_loops_over_objects_of_settings_are_told_apart_by_their_fields(attempts):
+    Settings = dataclasses.make_dataclass("Settings", ["steps"])
+
+    def sweep(totals):
+        return [list(checkpoints.steps(settings.steps)) for settings in map(Settings, totals)]
+
+    attempts.first(sweep, [2])
+    assert attempts.next(sweep, [3, 2]) == [[0, 1, 2], []]
+
+
+def test_a_loop_for_each_epoch_keeps_the_epoch_that_the_code_has_set(attempts):
+    def orders(steps):
+        loader, seen = DataLoader(range(6), 3, sampler=DistributedSampler(range(6), 1, 0)), []
+        for epoch in range(3):
+            loader.sampler.set_epoch(epoch)
+            seen += [batch.tolist() for _, batch in steps(2, loader)]
+        return seen
+
+    assert attempts.first(orders, checkpoints.steps) == orders(lambda _, loader: enumerate(loader))
+
+
+def test_what_a_dict_holds_is_restored_under_its_other_names_too(attempts):
+    def program(crash_at=None):
+        scale, counts, losses = torch.zeros((), requires_grad=True), numpy.zeros(2), collections.deque(maxlen=9)
+        meter, draws, model = types.SimpleNamespace(sum=0), random.Random(0), torch.nn.Linear(1, 1)
+        optimizer, todo, nothing = torch.optim.SGD([scale], 0.1), dict.fromkeys(range(5)), torch.zeros(2)
+        torch.nn.init.zeros_(model.weight)
+        named = {"scale": [scale], "counts": counts, "losses": losses, "meter": meter, "draws": draws, "todo": todo}
+        replaced = {"best": {"weight": model.weight.detach()}, "low": nothing, "high": nothing}
+        for step in checkpoints.steps(4, model=model, optimizer=optimizer, named=named, replaced=replaced):
+            1 / (step != crash_at)
+            optimizer.zero_grad()
+            (scale - draws.random()).square().backward()
+            optimizer.step()
+            losses.append(scale.item())
+            counts += 1
+            meter.sum += step
+            del todo[step]
+            model.weight.data += 1
+            replaced |= {"low": replaced["low"] - 1, "high": replaced["high"] + 1}
+            if step == 0:
+                replaced["best"] = {"weight": model.weight.detach().clone()}
+        return str([scale, counts, losses, meter, todo, nothing, model.weight, replaced])
+
+    assert attempts.crashing(program, [2, 3]) == attempts.first(program)
+
+
+def test_tensors_with_the_same_values_in_other_places_are_each_ranks_own():
+    masks = torch.eye(3000, dtype=torch.int32)[[1, 2, 1022, 2990, 1]]
+    assert len(set(_checksums(dict(enumerate(masks))).values())) == 4
+
+
+def test_no_snapshot_is_taken_before_each_worker_of_a_resumed_stream_has_delivered(attempts):
+    class Forgetful(IterableDataset):
+        """As that of `datasets`, it takes up a state only once it is read."""
+
+        place = start = 0
+
+        def __iter__(self):
+            for self.place in range(self.start + 1, 9):  # noqa: B020
+                yield self.place
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.start = state["place"]
+
+    def program(crash_at=None):
+        state = {"seen": []}
+        for step, batch in checkpoints.steps(6, DataLoader(Forgetful(), num_workers=2), state=state):
+            1 / (step != crash_at)
+            state["seen"].append(batch.item())
+        return state["seen"]
+
+    assert attempts.crashing(program, [2, 3]) == [1, 1, 2, 2, 3, 3]
+
+
+def test_a_child_of_a_training_can_be_terminated():
+    def wait(started):
+        started.set()
+        time.sleep(60)
+
+    context, request = multiprocessing.get_context("fork"), StopRequest(lambda handler: [handler], lambda: True)
+    child = context.Process(target=wait, args=[started := context.Event()])
+    request.listen()
+    child.start()
+    request.close()
+    assert started.wait(60)
+    child.terminate()
+    child.join()
+    assert child.exitcode == -signal.SIGTERM
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_what_accelerate_has_prepared_resumes(attempts, is_stateful):
+    import accelerate
+
+    def program(crash_at=None, steps=checkpoints.steps):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        torch.manual_seed(0)
+        options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=is_stateful)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2, dataloader_config=options)
+        model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(2, 1))
+        optimizer, loader = torch.optim.Adam(model.parameters(), 0.1), DataLoader(torch.randn(10, 2), 2, shuffle=True)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for step, batch in steps(14, loader, model=model, optimizer=optimizer):
+            1 / (step != crash_at)
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        return [parameter.tolist() for parameter in model.parameters()]
+
+    try:
+        assert attempts.crashing(program, [3, 5, 8, 11]) == attempts.first(program, steps=plain_steps)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.state.GradientState._reset_state()
+
+
 def test_two_branches_are_one_training_and_two_calls_in_a_row_are_two(attempts):
     def count(total):
         return list(checkpoints.steps(total))
@@ -223,6 +353,7 @@ def test_saving_keeps_to_its_share_and_fewer_snapshots_are_uploaded():
     [
         (lambda: checkpoints.steps(1e5), TypeError, "must be a whole number, not 100000.0"),
         (lambda: checkpoints.steps(3, epoch=1), TypeError, "put plain values into a dict"),
+        (lambda: checkpoints.steps(3, nets={"g": torch.nn.Linear(1, 1)}), TypeError, "a keyword of its own"),
         (lambda: checkpoints.steps(3, torch.nn.Linear(1, 1)), TypeError, "a loader or a list"),
         (lambda: list(checkpoints.steps(3, iter([1, 2]))), ValueError, "no batch in epoch 1"),
         (lambda: list(checkpoints.steps(3, state={"loop": (n for n in "ab")})), TypeError, "cannot pickle"),

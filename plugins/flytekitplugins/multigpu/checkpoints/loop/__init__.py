@@ -61,6 +61,7 @@ class _Loop:
                 done += 1
                 # Gradients that are still being accumulated are in no snapshot.
                 can_save = self._has_stepped or not self._state.has_gradients()
+                can_save &= self._batches is None or self._batches.knows_position
                 self._training.step_ended(done, self._write, can_save=can_save)
             self._training.finish(done, self._write)
 

@@ -18,6 +18,8 @@ from ..rank.training import random_state
 
 _SKIP_TIMEOUT = 1800.0
 _END = object()
+# Accelerate wraps a batch sampler, which wraps a sampler.
+_SAMPLER_DEPTH = 3
 _SETTINGS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "in_order"),
@@ -34,10 +36,20 @@ class Batches:
         self._indices: _Indices | None = None
         self._data = self._stateful(data) if _is_plain_loader(data) else data
         self._iterator: Iterator[Any] | None = None
-        self._epoch = self._taken = 0
+        # The code may have set it, and run one loop for each epoch.
+        epochs = (getattr(part, "epoch", 0) for part in self._parts if hasattr(part, "set_epoch"))
+        self._epoch, self._taken = max((epoch for epoch in epochs if isinstance(epoch, int)), default=0), 0
         self._at_start: random_state.State | None = None
+        self._is_stream = isinstance(getattr(data, "dataset", None), IterableDataset)
+        self._unheard_workers = 0
+
+    @property
+    def knows_position(self) -> bool:
+        """Until each worker has delivered after a resume, a stream of `datasets` reports that it is at its start."""
+        return not self._unheard_workers
 
     def take(self) -> Any:
+        self._unheard_workers = max(0, self._unheard_workers - 1)
         if self._iterator is not None and (batch := next(self._iterator, _END)) is not _END:
             self._taken += 1
             return batch
@@ -51,12 +63,14 @@ class Batches:
         return batch
 
     def position(self) -> dict[str, Any]:
-        state_dict = getattr(self._data, "state_dict", lambda: None)
+        state = _state_of(self._data) if self._goes_on_from_state() else None
         place = {"epoch": self._epoch, "taken": self._taken, "length": self._length(), "at_start": self._at_start}
-        return {**place, "state": state_dict(), "indices": self._indices and self._indices.at_start}
+        return {**place, "state": state, "indices": self._indices and self._indices.at_start}
 
     def go_to(self, position: dict[str, Any], world_before: int, world: int) -> None:
         """It draws random numbers, so restore those afterwards."""
+        if position["epoch"] != self._epoch and position["state"] is None and _reuses_iterator(self._data):
+            iter(getattr(self._data, "base_dataloader", self._data))
         self._epoch, self._taken, state = position["epoch"], position["taken"], position["state"]
         before, now = position["length"], self._length()
         if world != world_before or before != now:  # Each rank's share has changed, and only how much is done holds.
@@ -65,6 +79,8 @@ class Batches:
         random_state.restore(position["at_start"], self.generators, self._device)
         if self._indices:
             self._indices.resumed = position["indices"], self._taken
+        if self._is_stream and state is not None:
+            self._unheard_workers = getattr(self._data, "num_workers", 0)
         iterator = self._begin_epoch(state)
         for _ in range(self._taken if state is None and not self._indices else 0):
             with slow_section("skipping the batches that were trained on", timeout=_SKIP_TIMEOUT):
@@ -79,6 +95,12 @@ class Batches:
         self._at_start = random_state.capture(self.generators, self._device)
         self._iterator = iter(self._data)
         return self._iterator
+
+    def _goes_on_from_state(self) -> bool:
+        if hasattr(self._data, "use_stateful_dataloader"):
+            # Accelerate's always has the methods, and its state leaves out the order in which it has shuffled.
+            return bool(self._data.use_stateful_dataloader) and self._is_stream
+        return _has_state(self._data)
 
     def _length(self) -> int | None:
         try:
@@ -118,11 +140,17 @@ def _is_plain_loader(data: object) -> bool:
     return is_loader and kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
 
 
+def _reuses_iterator(data: object) -> bool:
+    """Such a loader draws other random numbers in its first epoch than in later ones."""
+    return any(getattr(data, name, False) for name in ("persistent_workers", "use_stateful_dataloader"))
+
+
 def _parts_of(data: object) -> list[Any]:
     """The data first, and then whatever may order it."""
-    batch_sampler = getattr(data, "batch_sampler", None)
-    samplers = (batch_sampler, getattr(batch_sampler, "sampler", None), getattr(data, "sampler", None))
-    parts = (data, *samplers, getattr(data, "dataset", None))
+    parts = [data]
+    for _ in range(_SAMPLER_DEPTH):
+        parts += [getattr(part, name, None) for part in parts for name in ("batch_sampler", "sampler")]
+    parts.append(getattr(data, "dataset", None))
     return list({id(part): part for part in parts if part is not None}.values())
 
 

@@ -7,6 +7,7 @@ own, so code that splits a model by hand, or keeps statistics for each rank, get
 from __future__ import annotations
 
 import copy
+import hashlib
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
@@ -24,8 +25,11 @@ from torch.distributed.tensor import DTensor
 
 from ..rank.training.choosing import Snapshot
 from ..rank.training.peers import Peers
+from .values import Values
 
 _METADATA = ".metadata"
+# A prime, so that it does not line up with a tensor's own rows.
+_CHECKSUM_WIDTH = 1021
 
 Where = tuple[Any, ...]
 
@@ -47,7 +51,10 @@ class State:
                     f"checkpoints.steps cannot restore {name}, a {type(value).__name__}. Give it objects with "
                     f'state_dict and load_state_dict, and put plain values into a dict, as in values={{"{name}": ...}}'
                 )
-        self.values = {name: _unwrapped(value) for name, value in values.items()}
+        self.values = {
+            name: Values(name, value) if isinstance(value, dict) else _unwrapped(value)
+            for name, value in values.items()
+        }
         self.optimizers = [value for value in values.values() if isinstance(value, torch.optim.Optimizer)]
 
     def has_gradients(self) -> bool:
@@ -56,7 +63,7 @@ class State:
 
     def write(self, folder: Path, peers: Peers, own: object) -> None:
         """Every rank calls it."""
-        states = {name: _state_of(value) for name, value in self.values.items()}
+        states = {name: value.state_dict() for name, value in self.values.items()}
         tensors = {_key(where): tensor for where, tensor in _tensors_in(states).items()}
         sharded = {key for key, tensor in tensors.items() if isinstance(tensor, DTensor)}
         plain = {key: tensor for key, tensor in tensors.items() if _can_be_shared(tensor)}
@@ -82,14 +89,17 @@ class State:
                 f"The checkpoint of step {snapshot.record.step} has no {', '.join(sorted(missing))}. "
                 f"Give checkpoints.steps only what it had then: {', '.join(saved['states'])}"
             )
-        present = {name: _state_of(value) for name, value in self.values.items()}
+        present = {name: value.state_dict() for name, value in self.values.items()}
         templates, targets = _tensors_in(present), {}
 
         def make_room(where: Where, leaf: Any) -> Any:
+            template = templates.get(where)
             if isinstance(leaf, _Shared):
-                targets[leaf.key] = _target(leaf, templates.get(where), self._parameter_for(where))
+                if template is not None and isinstance(self.values[where[0]], Values):
+                    template = torch.empty_like(template)  # The loop may have replaced that one.
+                targets[leaf.key] = _target(leaf, template, self._parameter_for(where))
                 return targets[leaf.key]
-            template = templates.get(where)  # A dict's tensors go back to their device.
+            # A dict's tensors go back to their device.
             return leaf.to(template.device) if isinstance(leaf, torch.Tensor) and template is not None else leaf
 
         if snapshot.record.world != peers.size:
@@ -100,10 +110,7 @@ class State:
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 state_dict_loader.load(targets, storage_reader=_FetchingReader(snapshot), no_dist=True)
         for name, value in sorted(self.values.items(), key=lambda item: _loading_order(item[1])):
-            if isinstance(value, dict):
-                value.update(states[name])
-            else:
-                value.load_state_dict(states[name])
+            value.load_state_dict(states[name])
         return saved["own"]
 
     def _parameter_for(self, where: Where) -> torch.Tensor | None:
@@ -155,10 +162,6 @@ def _unwrapped(value: Any) -> Any:
     return _unwrapped(value._orig_mod) if isinstance(value, torch.nn.Module) and hasattr(value, "_orig_mod") else value
 
 
-def _state_of(value: Any) -> Any:
-    return dict(value) if isinstance(value, dict) else value.state_dict()
-
-
 def _loading_order(value: object) -> int:
     return 0 if isinstance(value, torch.nn.Module) else 1 if isinstance(value, torch.optim.Optimizer) else 2
 
@@ -197,9 +200,11 @@ def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         data = tensor.detach().reshape(-1).view(torch.uint8)
         is_aligned = data.numel() % 4 == 0 and data.storage_offset() % 4 == 0
         words = data.view(torch.int32) if is_aligned else data
-        # The first few too, since ranks' rows may be the same values in another order.
-        sums[key] = words.sum(dtype=torch.int32), words[:: 1 + len(words) // 4]
-    return {key: (tensors[key].shape, total.item(), sample.tolist()) for key, (total, sample) in sums.items()}
+        # By row and by column, since ranks may have the same values in other places, as with masks and counts.
+        whole = len(words) - len(words) % _CHECKSUM_WIDTH
+        table = words[:whole].view(-1, _CHECKSUM_WIDTH)
+        sums[key] = torch.cat([*(table.sum(side, dtype=torch.int32) for side in (0, 1)), words[whole:].int()])
+    return {key: (tensors[key].shape, hashlib.sha256(each.cpu().numpy().data).digest()) for key, each in sums.items()}
 
 
 def _target(shared: _Shared, template: torch.Tensor | None, parameter: torch.Tensor | None) -> torch.Tensor:

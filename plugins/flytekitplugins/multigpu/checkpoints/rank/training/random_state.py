@@ -16,10 +16,13 @@ State = dict[str, Any]
 
 def generators_of(holders: Iterable[object]) -> list[Any]:
     """Those that the objects keep in their attributes."""
+    return [value for holder in holders for value in getattr(holder, "__dict__", {}).values() if is_generator(value)]
+
+
+def is_generator(value: object) -> bool:
     numpy = sys.modules.get("numpy.random")
     kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
-    values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
-    return [value for value in values if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)]
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
 def capture(generators: Sequence[Any] = (), device: torch.device | None = None) -> State:
@@ -53,6 +56,10 @@ def unchanged(generators: Sequence[Any] = (), device: torch.device | None = None
         yield
     finally:
         restore(before, generators, device)
+
+
+def copy(source: Any, target: Any) -> None:
+    _set(target, _get(source))
 
 
 def _get(generator: Any) -> Any:
