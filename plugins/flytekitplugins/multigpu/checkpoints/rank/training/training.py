@@ -88,9 +88,10 @@ class Training:
         stored = own_files.find(self._session, self.key)
         found = choosing.newest(self.key, stored, self._local, self._session, self.peers)
         if stored.put_back:
-            volume = volumes.identify(Path(stored.put_back[0]))
-            if self.peers.broadcast(volume, 0) != volume and not keeps_own_files:
-                self._copies = stored.put_back
+            folders = {folder: volumes.identify(Path(folder)) for folder in set(map(os.path.dirname, stored.put_back))}
+            shared = self.peers.broadcast(set(folders.values()), 0)
+            copies = [path for path in stored.put_back if folders[os.path.dirname(path)] not in shared]
+            self._copies = () if keeps_own_files else copies
         if self.peers.is_first_in_pod:
             self._local.drop_old_trainings()
         # No stored snapshot's serial is given out again.
