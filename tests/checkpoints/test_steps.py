@@ -269,6 +269,27 @@ def test_what_accelerate_has_prepared_resumes(attempts, is_stateful):
         accelerate.state.GradientState._reset_state()
 
 
+class Fold:
+    def __init__(self, name):
+        self.name = name
+
+
+def test_loops_without_a_plain_variable_tell_their_trainings_apart_too(attempts):
+    def program(chosen):
+        trained, count = [], 0
+        while count < 2:
+            if count == chosen:
+                trained.append(list(checkpoints.steps(1)))
+            count += 1
+        for folds in (numpy.eye(2), [Fold("a"), Fold("b")], ["/data/a/train.csv", "/data/b/train.csv"]):
+            for _fold in folds[chosen : chosen + 1]:
+                trained.append(list(checkpoints.steps(1)))
+        return trained
+
+    assert attempts.first(program, 0) == attempts.next(program, 1) == [[0]] * 4
+    assert attempts.next(program, 0) == [[]] * 4
+
+
 def test_two_branches_are_one_training_and_two_calls_in_a_row_are_two(attempts):
     def count(total):
         return list(checkpoints.steps(total))

@@ -17,6 +17,7 @@ import linecache
 import numbers
 import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator, Mapping
 from types import FrameType, FunctionType, SimpleNamespace
@@ -70,7 +71,11 @@ def _describe(frame: FrameType) -> tuple[str, str, int, list[object] | None]:
     parts = [part for node in around if isinstance(node, _COMPREHENSIONS) for part in node.generators]
     targets = [each.target for each in (*loops, *parts) if not isinstance(each, ast.While)]
     names = [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
-    return frame.f_code.co_name, callee, number, _values(frame, names) if loops or parts else None
+    # Not those of inner loops, such as the training's own, which a resumed run goes through less often.
+    counters: list[ast.AST] = [node.target for loop in loops for node in loop.body if isinstance(node, ast.AugAssign)]
+    counters += [node for loop in loops if isinstance(loop, ast.While) for node in ast.walk(loop.test)]
+    counted = sorted({node.id for node in counters if isinstance(node, ast.Name)})
+    return frame.f_code.co_name, callee, number, _values(frame, names, counted) if loops or parts else None
 
 
 @functools.cache
@@ -107,11 +112,13 @@ def _not_taken(node: ast.AST, line: int) -> list[ast.stmt]:
     return []
 
 
-def _values(frame: FrameType, names: list[str]) -> list[object]:
-    if not names:
+def _values(frame: FrameType, names: list[str], counted: list[str]) -> list[object]:
+    """Of those `counted`, only whole numbers and text. The others are sums, or times."""
+    if not (names or counted):
         return []
     variables = frame.f_locals
     values = [_plain(variables.get(name)) for name in names]
+    values += [_plain(value) for value in map(variables.get, counted) if isinstance(value, int | str)]
     # Before Python 3.13 this is a copy that the frame keeps, and it would hold on to a model that the code deletes.
     if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(variables) <= 3:
         variables.clear()
@@ -122,18 +129,29 @@ def _plain(value: object, depth: int = 0) -> object:
     """What of it is the same in every round. An input's folder is not."""
     if isinstance(value, str | os.PathLike):
         path = getattr(value, "remote_source", None) or (value if isinstance(value, str) else str(value))
-        return os.path.basename(path) if os.path.isabs(path) else path
+        return _lasting_part(path) if os.path.isabs(path) else path
     if isinstance(value, numbers.Number | enum.Enum):
         return str(value)
     if isinstance(value, type | FunctionType):
         return value.__name__
+    if getattr(value, "ndim", 0) and hasattr(value, "reshape"):  # Such as a fold's indices.
+        flat = value.reshape(-1)  # type: ignore[attr-defined]
+        return len(flat), flat[:: 1 + len(flat) // 1000].tolist()
     if depth == _DEEPEST:
         return None
     if isinstance(value, list | tuple):
         return [_plain(each, depth + 1) for each in value[:100]]
     if (fields := _fields(value)) is None:
-        return type(value).__name__
+        public = (item for item in getattr(value, "__dict__", {}).items() if not item[0].startswith("_"))
+        return type(value).__name__, [(name, _plain(each)) for name, each in public if isinstance(each, int | str)]
     return sorted((ascii(_plain(key)), ascii(_plain(each, depth + 1))) for key, each in list(fields.items())[:100])
+
+
+def _lasting_part(path: str) -> str:
+    """Temporary folders have other names in each round, and the working directory may in each pod."""
+    if path.startswith(os.getcwd() + os.sep):
+        return os.path.relpath(path)
+    return os.path.basename(path) if path.startswith(tempfile.gettempdir() + os.sep) else path
 
 
 def _fields(value: object) -> Mapping[Any, object] | None:
