@@ -185,3 +185,19 @@ def test_a_warm_trainer_has_the_weights_and_the_variables_of_a_spawned_one(jobs)
     differing = {name for name, _ in first["variables"].items() ^ warm["variables"].items()}
     of_round = {"MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT"}
     assert {name for name in differing if "FLYTE_MULTIGPU" not in name} <= of_round
+
+
+def test_a_rank_that_has_dynamo_loaded_keeps_the_world_group_as_a_fresh_one_does(jobs):
+    def destroy() -> bool:
+        import weakref
+
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        assert "torch._dynamo" in sys.modules
+        torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+        group = weakref.ref(torch.distributed.group.WORLD)
+        torch.distributed.destroy_process_group()
+        return group() is not None
+
+    assert jobs.start(destroy, ElasticTorch()).result()

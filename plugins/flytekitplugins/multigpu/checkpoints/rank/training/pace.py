@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 # A little under 1%, which leaves room for the agreements and the uploads.
-SAVING_SHARE = 0.008
+SAVING_SHARE = 0.007
 UPLOAD_INTERVAL = 120.0
 _AGREEMENT_INTERVAL = 0.5
 # Steps can become slower, and SIGTERM waits for the next agreement.
