@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import os
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from flytekit import FlyteContextManager
+from flytekit.bin import entrypoint
+from flytekit.core import utils
 from flytekit.core.base_task import PythonTask
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.user import FlyteUserRuntimeException
@@ -23,6 +27,7 @@ from . import torch_inputs
 def install(assignment: RankAssignment) -> SharedInputs:
     """Called before flytekit's entry point. The task's input values are to be given to the result's `register`."""
     inputs = SharedInputs(*pod_inputs.place_of(assignment))
+    _keep_literals(Path(assignment.pod_directory, "inputs.pb"))
     if assignment.shares_pod:
         inputs.hook_downloads()
         _hook_last_check()
@@ -71,6 +76,32 @@ class SharedInputs(pod_inputs.PodInputs):
 
     def covers(self, uri: str, target: str) -> bool:
         return not self._downloads.isdisjoint({(str(uri), str(target)), (str(uri), None)})
+
+
+def _keep_literals(kept: Path) -> None:
+    """Later rounds read the pod's copy. Connecting to the store for it would be half of a rank's restart."""
+    dispatch, load = entrypoint._dispatch_execute, utils.load_proto_from_file
+
+    def load_and_keep(kind: Any, path: str) -> Any:
+        utils.load_proto_from_file = load
+        literals, draft = load(kind, path), kept.with_suffix(f".{os.getpid()}")
+        try:
+            os.replace(shutil.copyfile(path, draft), kept)
+        except OSError:
+            draft.unlink(missing_ok=True)
+        return literals
+
+    def dispatch_from_copy(ctx: Any, load_task: Callable[[], Any], source: str, *args: Any, **kwargs: Any) -> Any:
+        def load_task_first() -> Any:
+            task = load_task()
+            utils.load_proto_from_file = load_and_keep  # flytekit's next call of it is for the inputs.
+            return task
+
+        if kept.exists():
+            return dispatch(ctx, load_task, str(kept), *args, **kwargs)
+        return dispatch(ctx, load_task_first, source, *args, **kwargs)
+
+    entrypoint._dispatch_execute = dispatch_from_copy
 
 
 def _hook_last_check() -> None:
