@@ -135,7 +135,7 @@ def _plain(value: object, depth: int = 0) -> object:
     if isinstance(value, type | FunctionType):
         return value.__name__
     if getattr(value, "ndim", 0) and hasattr(value, "reshape"):  # Such as a fold's indices.
-        flat = value.reshape(-1)  # type: ignore[attr-defined]
+        flat = value.reshape(-1)
         return len(flat), flat[:: 1 + len(flat) // 1000].tolist()
     if depth == _DEEPEST:
         return None

@@ -8,13 +8,13 @@ from pathlib import Path
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from . import save, scratch_dir
-from .fit import models
-from .fit.fit import Fit, FitHooks
-from .rank import single_use
-from .rank.sigterm import StopRequest
-from .rank.training.finite import Weights
-from .rank.training.peers import Peers
+from .. import save, scratch_dir
+from ..fit import models
+from ..fit.fit import Fit, FitHooks
+from ..rank import single_use
+from ..rank.sigterm import StopRequest
+from ..rank.training.finite import Weights
+from ..rank.training.peers import Peers
 
 
 class LightningCallback(FitHooks, Callback):
