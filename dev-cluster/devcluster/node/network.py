@@ -4,10 +4,12 @@ Each pod has a veth pair to a router namespace, which has no way out. Neighbour 
 ARP, and packets are lost without a trace by sending them to a hardware address that nobody has.
 """
 
+import contextlib
 import ctypes
 import ipaddress
 import itertools
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -140,5 +142,8 @@ class Network:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Below those that the kernel hands out, any of which a connection could take before the server binds it."""
+    while True:
+        port = 10_000 + secrets.randbelow(13_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
