@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ...sections import slow_section
 from ..rank.training import random_state
+from .values import has_state
 
 _SKIP_TIMEOUT = 1800.0
 _END = object()
@@ -100,7 +101,7 @@ class Batches:
         if hasattr(self._data, "use_stateful_dataloader"):
             # Accelerate's always has the methods, and its state leaves out the order in which it has shuffled.
             return bool(self._data.use_stateful_dataloader) and self._is_stream
-        return _has_state(self._data)
+        return has_state(self._data)
 
     def _length(self) -> int | None:
         try:
@@ -159,7 +160,7 @@ class _Indices:
 
     def __init__(self, sampler: Any, generators: list[Any]) -> None:
         self._sampler, self._generators = sampler, generators
-        self._stateful = [each for each in _parts_of(sampler)[:2] if hasattr(each, "__iter__") and _has_state(each)]
+        self._stateful = [each for each in _parts_of(sampler)[:2] if hasattr(each, "__iter__") and has_state(each)]
         self.at_start: Any = None
         self.resumed: tuple[Any, int] | None = None
 
@@ -196,7 +197,7 @@ class _WithRandomState(wrapt.ObjectProxy):  # type: ignore[type-arg,unused-ignor
         dataset = self.__wrapped__
         numbers = random_state.capture(random_state.generators_of([dataset]))
         numbers["torch"] = numbers["torch"].numpy().tobytes()
-        return {"random": pickle.dumps(numbers), "own": _state_of(dataset) if _has_state(dataset) else None}
+        return {"random": pickle.dumps(numbers), "own": _state_of(dataset) if has_state(dataset) else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         dataset, numbers = self.__wrapped__, pickle.loads(state["random"])
@@ -207,10 +208,6 @@ class _WithRandomState(wrapt.ObjectProxy):  # type: ignore[type-arg,unused-ignor
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _WithRandomState, (self.__wrapped__,)
-
-
-def _has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def _state_of(value: Any) -> Any:

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 
 from ..rank.training.choosing import Snapshot
 from ..rank.training.peers import Peers
-from .values import Values
+from .values import Values, has_state
 
 _METADATA = ".metadata"
 # A prime, so that it does not line up with a tensor's own rows.
@@ -46,7 +46,7 @@ class _Shared:
 class State:
     def __init__(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            if not (isinstance(value, dict) or (hasattr(value, "state_dict") and hasattr(value, "load_state_dict"))):
+            if not (isinstance(value, dict) or has_state(value)):
                 raise TypeError(
                     f"checkpoints.steps cannot restore {name}, a {type(value).__name__}. Give it objects with "
                     f'state_dict and load_state_dict, and put plain values into a dict, as in values={{"{name}": ...}}'

@@ -33,7 +33,7 @@ class Values:
 
 class _Original:
     def __init__(self, name: str, value: object) -> None:
-        if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        if has_state(value):
             raise TypeError(
                 f"checkpoints.steps takes only plain values in a dict, and {name} is a {type(value).__name__}. "
                 "Give it a keyword of its own"
@@ -83,3 +83,7 @@ def _restored(present: Any, saved: Any, kept: Kept | None) -> Any:
     else:
         return saved
     return present
+
+
+def has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

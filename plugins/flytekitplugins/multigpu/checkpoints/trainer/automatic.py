@@ -92,7 +92,7 @@ class _Run(transformers.TrainerCallback):
                 if not weights.supersede(snapshot.folder, entry):
                     with contextlib.suppress(FileExistsError):
                         (snapshot.folder / entry.name).symlink_to(entry)
-        self._training.peers.greatest([0])
+        self._training.peers.wait_for_all()
         self._resumed, self._earlier_seconds = snapshot.folder, snapshot.record.times.trained
         self.world_before = snapshot.record.world
         return self._resumed
@@ -169,7 +169,7 @@ class _Run(transformers.TrainerCallback):
         )
         note = peers.is_first_in_pod and note_unsettled(own_files.notes(), training.key, training.next_serial, folder)
         save(*args, **kwargs)
-        peers.greatest([0])
+        peers.wait_for_all()
         listings = peers.gather(local.files_in(folder) if note else [])
         if note and set(listings[peers.rank]).issuperset(path for listing in listings for path in listing):
             note.unlink()

@@ -44,7 +44,7 @@ class InPods(Snapshot):
         for path, by_pod in sorted(receivers.items()):
             self._spread(self.folder / path, self.holders[path], receives=self.peers.rank in by_pod.values())
         if receivers:
-            self.peers.greatest([0])  # A pod's other ranks wait for the one that writes.
+            self.peers.wait_for_all()  # A pod's other ranks wait for the one that writes.
 
     def _spread(self, file: Path, root: int, *, receives: bool) -> None:
         draft = file.with_name(f".draft-{file.name}") if receives else Path(os.devnull)

@@ -50,6 +50,9 @@ class Peers:
             dist.all_reduce(tensor := torch.tensor(values, device=device), dist.ReduceOp.MAX)
         return tensor.tolist()
 
+    def wait_for_all(self) -> None:
+        self.greatest([0])
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1 and not self.uses_torch:
