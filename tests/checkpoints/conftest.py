@@ -56,8 +56,8 @@ def attempts(tmp_path, monkeypatch):
     threads, environment = torch.get_num_threads(), dict(os.environ)
     torch.set_num_threads(1)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    with monkeypatch.context() as patch:
-        yield Attempts(tmp_path, patch)
+    yield Attempts(tmp_path, monkeypatch)
+    monkeypatch.undo()  # With the test's own patches, which may lie on top of these.
     torch.set_num_threads(threads)
     os.environ.clear()
     os.environ.update(environment)
