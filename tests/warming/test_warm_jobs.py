@@ -128,6 +128,35 @@ if psutil.Process().name() == "warm-server":
     assert job.result() == 1
 
 
+@pytest.mark.slow
+def test_a_restart_takes_the_forks_that_wait_and_does_without_one_that_was_killed(jobs):
+    def restart_once() -> str:
+        __import__("plain")
+        if count_run() == 0:
+            wait_for("look")
+            if own_rank() == 0:
+                while len(forks := [p for p in psutil.Process().parent().children() if p.name() == "waiting"]) < 5:
+                    time.sleep(0.05)
+                killed, *others = sorted(forks, key=lambda each: each.create_time())  # The ranks' come first.
+                killed.kill()
+                killed.wait()
+                shared("waiting").write_text(json.dumps([each.pid for each in others]))
+            crash_when_told(0)
+        has_waited = os.getpid() in json.loads(shared("waiting").read_text())
+        return Gang().gather_json(
+            [has_waited, os.environ["RANK"], psutil.Process().name(), os.getsid(0) == os.getpid()]
+        )
+
+    options = ElasticTorch(nproc_per_node=3, max_restarts=1)
+    job = jobs.start(restart_once, options, env=install(jobs, plain=""), helpers=[crash_when_told])
+    job.wait_for_log(LOADED)
+    for name in ("look", "crash 0"):
+        (jobs.shared / name).touch()
+    assert json.loads(job.result()) == [[rank < 2, str(rank), f"rank-{rank}", True] for rank in range(3)]
+    assert len(job.restarts()) == 1
+    job.assert_nothing_left()
+
+
 SCRIPT = """
 import hashlib, json, os, random, sys
 found = {"loaded": [name for name in ("torch._dynamo", "transformers.trainer") if name in sys.modules]}

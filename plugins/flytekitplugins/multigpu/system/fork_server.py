@@ -24,6 +24,8 @@ from ..protocol.workload import workload
 from . import child, cuda_state
 
 _FDS_PER_PROCESS = 4
+WAIT = ""
+"""As a fork's entry: it waits for a request of its own, and becomes the process that this asks for."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,16 @@ def serve(channel: child.Channel, *, reseed: bool, after_fork: Callable[[], None
     while request := _next_request(channel.socket):
         fork, fds = request
         if _fork_twice(channel):
-            channel_fd = _become(fork, fds, channel, agent)
+            os.setsid()
+            channel_fd = _take_descriptors(fds, channel.socket)
+            _wait_for_adoption(agent)
+            if fork.entry == WAIT:
+                child.prctl(child.PR_SET_NAME, b"waiting")
+                connection = socket.socket(fileno=channel_fd)
+                connection.setblocking(True)  # Whatever default timeout a library has set.
+                fork, fds = _next_request(connection) or os._exit(0)
+                _take_descriptors(fds, connection)
+            _apply(fork.environment)
             _reseed(everything=reseed)
             child.run(fork.entry, fork.title, channel_fd)
             return  # The new process ends as any Python program does, exit handlers and all.
@@ -176,21 +187,23 @@ def _fork_twice(channel: child.Channel) -> bool:
     os._exit(0)
 
 
-def _become(fork: Fork, fds: list[int], server_channel: child.Channel, agent: int) -> int:
+def _take_descriptors(fds: list[int], connection: socket.socket) -> int:
     """Returns the descriptor of the new process's channel."""
-    os.setsid()
     # The new channel takes the old one's descriptor. In a copy of the caller, any other may be the user's file.
-    channel_fd = server_channel.socket.detach()
+    channel_fd = connection.detach()
     for target, fd in zip((1, 2, channel_fd, 0), fds, strict=False):
         os.dup2(fd, target)
         os.close(fd)
+    return channel_fd
+
+
+def _wait_for_adoption(agent: int) -> None:
+    """A death signal set before that would fire when the process in between exits."""
     began = time.monotonic()
-    while os.getppid() != agent:  # A death signal set now would fire when the process in between exits.
+    while os.getppid() != agent:
         if (waited := time.monotonic() - began) > 10:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(max(0.001, min(0.1, waited / 2)))  # Polling slows a machine that is slow.
-    _apply(fork.environment)
-    return channel_fd
 
 
 def _apply(environment: dict[str, str]) -> None:

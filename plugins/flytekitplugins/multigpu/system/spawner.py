@@ -110,6 +110,14 @@ class Spawner:
                 process.signal(signal.SIGKILL)
                 await server.close()
 
+    async def fork_ahead(self, ranks: int, helpers: int) -> None:
+        """Has forks waiting for so many processes, so that starting those takes no time."""
+        warm = self._warm[0] if self._warm and self.has_warm_server else None
+        if warm:
+            await warm.keep_waiting(ranks)
+        if self._server:
+            await self._server.keep_waiting(helpers if warm else helpers + ranks)
+
     def drop_warm_server(self) -> None:
         if self._warm:
             self._closing = asyncio.ensure_future(self._warm[0].close())

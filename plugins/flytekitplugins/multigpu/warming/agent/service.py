@@ -33,6 +33,8 @@ _LONGEST_WAIT_FOR_A_PLAN = 30.0
 _SPARE_MEMORY = 512 * 2**20
 # Later rounds do not hold the loading up, or a job whose rounds are all short would never be warm.
 _ROUNDS_THAT_GO_FIRST = 2
+# A restart's health checks, and its meeting point.
+_HELPERS = 2
 
 
 class Warming(Service):
@@ -46,6 +48,8 @@ class Warming(Service):
         self._rounds = 0
         self._round_began = self._last_import = time.monotonic()
         self._loading: asyncio.Task[None] | None = None
+        self._forking: asyncio.Task[None] | None = None
+        self._slots = 0
         self._wake = asyncio.Event()
         self._wanted: set[str] = set()
         """What no loading has tried yet."""
@@ -58,6 +62,7 @@ class Warming(Service):
         if not self._is_on:
             return
         pod.code_environment[RECORD_VARIABLE] = "1"
+        self._slots = ready.slots
         module = pod.invocation.task_module
         if module and pod.settings.job.launcher != "single" and self._forks_ranks:
             search_path = {**os.environ, **pod.code_environment}.get("PYTHONPATH", "").split(os.pathsep)
@@ -101,6 +106,8 @@ class Warming(Service):
         self.pod.send(RoundFailed(self._start.round, failure))
 
     async def round_ended(self, deadline: float) -> None:
+        if self._forking:
+            self._forking.cancel()
         if self._is_on:
             self._read_records()
             self._readers = []
@@ -138,6 +145,7 @@ class Warming(Service):
         must_wait = is_starting and self._rounds <= _ROUNDS_THAT_GO_FIRST
         rounds, seconds = _WORTH_IT_AFTER[self._knowledge.has_libraries]
         is_unproven = 0 < self._rounds <= rounds and now - self._round_began < seconds
+        is_spare = not self._rounds and self._knowledge.has_libraries
         lacks_memory = bool(limit) and limit - used < _SPARE_MEMORY
         if self._loading:
             self._hold_up(must_wait)
@@ -147,6 +155,18 @@ class Warming(Service):
             self._hold_up(False)
             self._loading = self.pod.background(self._load())
             self._loading.add_done_callback(self._loaded)
+        elif (self._readers or is_spare) and not (is_starting or is_unproven or lacks_memory):
+            self._fork_ahead()
+
+    def _fork_ahead(self) -> None:
+        async def fork() -> None:
+            with contextlib.suppress(OSError):
+                await spawner.fork_ahead(ranks if self._forks_ranks else 0, _HELPERS)
+
+        spawner = self.pod.spawner
+        ranks = 1 if spawner.task_server else self._slots
+        if self._forking is None or self._forking.done():
+            self._forking = self.pod.background(fork())
 
     async def _load(self) -> None:
         wanted, self._wanted = self._wanted, set()
