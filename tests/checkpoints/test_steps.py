@@ -10,6 +10,7 @@ import shutil
 import signal
 import time
 import types
+import zipfile
 from pathlib import Path
 
 import numpy
@@ -358,6 +359,15 @@ def test_a_pod_keeps_one_snapshot_and_one_without_room_trains_on(attempts, monke
     assert caplog.text.count("has no room") == 1
 
 
+def test_the_codes_own_files_keep_their_crc(attempts):
+    def program():
+        for step in checkpoints.steps(2, model=torch.nn.Linear(1, 1)):
+            torch.save(torch.ones(4), f"{step}.pt")
+        return zipfile.ZipFile("1.pt").testzip()
+
+    assert attempts.first(program) is None
+
+
 def test_saving_keeps_to_its_share_and_fewer_snapshots_are_uploaded():
     times, uploads = pace.Times(cost=0.05), []
     for number in range(1000):
@@ -366,7 +376,23 @@ def test_saving_keeps_to_its_share_and_fewer_snapshots_are_uploaded():
             times.uploaded_at = trained
     assert times.cost / (times.cost + times.interval) < 0.01 and len(uploads) < 100
     assert all(b - a <= min(b / 2, pace.UPLOAD_INTERVAL) + times.interval for a, b in itertools.pairwise(uploads))
-    assert [pace.steps_to_next_agreement(8, seconds) for seconds in (0.001, 0.5, 2.0, 60.0)] == [16, 8, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("step_time", "until_snapshot", "gaps"),
+    [
+        (0.001, 100, [1, 2, 6, 18, 32, 32]),
+        (0.25, 100, [1, 2, 6, 8, 8, 8]),
+        (0.25, 0.6, [1, 2, 3, 3, 3, 3]),
+        (60, 100, [1] * 6),
+        (0.25, 0, [1] * 6),
+    ],
+)
+def test_ranks_agree_every_two_seconds_and_when_a_snapshot_is_due(step_time, until_snapshot, gaps):
+    agreements = pace.Agreements()
+    for gap in gaps:
+        assert [agreements.count_step() for _ in range(gap)] == [False] * (gap - 1) + [True]
+        agreements.plan(gap * step_time, until_snapshot)
 
 
 @pytest.mark.parametrize(

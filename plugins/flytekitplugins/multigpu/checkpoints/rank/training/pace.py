@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-# A little under 1%, which leaves room for the agreements and the uploads.
-SAVING_SHARE = 0.007
+# The rest of 1% is for the agreements, and for keeping the place in the data.
+SAVING_SHARE = 0.006
 UPLOAD_INTERVAL = 120.0
-_AGREEMENT_INTERVAL = 0.5
+AGREEMENT_INTERVAL = 2.0
 # Steps can become slower, and SIGTERM waits for the next agreement.
 _MOST_STEPS_BETWEEN_AGREEMENTS = 32
 
@@ -30,7 +31,20 @@ class Times:
         return self.uploaded_at is None or trained - self.uploaded_at >= min(UPLOAD_INTERVAL, trained / 2)
 
 
-def steps_to_next_agreement(steps: int, seconds: float) -> int:
-    """`steps` have taken `seconds` since the last one."""
-    fitting = int(steps * _AGREEMENT_INTERVAL / max(seconds, 1e-6))
-    return max(1, min(fitting, 2 * steps, _MOST_STEPS_BETWEEN_AGREEMENTS))
+class Agreements:
+    """Every rank must come to the same step, so this takes only values that they have agreed on."""
+
+    def __init__(self) -> None:
+        self._steps, self._steps_wanted, self._steps_in_all = 0, 1, 0
+
+    def count_step(self) -> bool:
+        """Whether the ranks agree after it."""
+        self._steps += 1
+        return self._steps >= self._steps_wanted
+
+    def plan(self, took: float, until_snapshot: float) -> None:
+        """After an agreement. The steps since the last one `took` so many seconds."""
+        self._steps_in_all += self._steps
+        fitting = math.ceil(self._steps * min(AGREEMENT_INTERVAL, until_snapshot) / max(took, 1e-6))
+        self._steps_wanted = min(fitting, 2 * self._steps_in_all, _MOST_STEPS_BETWEEN_AGREEMENTS)
+        self._steps = 0

@@ -6,10 +6,12 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ....protocol.messages import AskedForCheckpoint, Progressed, Resumed
 from ....sections import slow_section
@@ -43,6 +45,17 @@ class _Written:
     trained: float = 0.0
 
 
+@contextlib.contextmanager
+def _without_crc() -> Iterator[None]:
+    """It takes half of the time of `torch.save`, and `torch.load` does not look at it."""
+    before = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(before)
+
+
 class Training:
     def __init__(
         self,
@@ -64,7 +77,7 @@ class Training:
         self._record = Record(0, 0, (), peers.size)
         self._times = pace.Times()
         self._since = self._agreed_at = time.monotonic()
-        self._steps, self._steps_wanted = 0, 1
+        self._agreements = pace.Agreements()
         self._expected_size = self._largest_size = 0
         self._own_paths: Sequence[str | Path] | None = None
         """Not None while some are yet to be stored."""
@@ -129,30 +142,29 @@ class Training:
         """Saves if it is time to. After SIGTERM, it saves and raises."""
         self._identity.has_begun()
         self._is_saved = False
-        self._steps += 1
         is_urgent = self._own_paths is not None and not self._has_failed
-        if self._steps < self._steps_wanted and not is_urgent:
+        if not self._agreements.count_step() and not is_urgent:
             return
         self._sigterm.listen()
         now = time.monotonic()
-        is_due = now - self._since >= self._times.interval or is_urgent
-        uploads = self._count_uploads() if is_due else 0
-        upload_is_due = is_due and self._times.is_upload_due(self.trained)
-        stops, is_due, cannot, uploads, upload_is_due, microseconds = self._agree(
-            self._sigterm.received, is_due, not can_save, uploads, upload_is_due, (now - self._agreed_at) * 1e6
+        wait = min(self._since + self._times.interval - now, pace.AGREEMENT_INTERVAL)
+        upload_is_due = self._times.is_upload_due(self.trained)
+        stops, cannot, upload_is_due, took, wait = self._agree(
+            self._sigterm.received, not can_save, upload_is_due, (now - self._agreed_at) * 1e6, wait * 1e6
         )
+        is_due = wait <= 0 or is_urgent
         if cannot and (stops or is_due):
             return  # They agree again after the next step.
-        self._steps_wanted = pace.steps_to_next_agreement(self._steps, microseconds / 1e6)
         if stops:
             self.finish(step, write)
         elif is_due and self._own_paths is not None:
             # Training does not wait for a slow store, and a newer checkpoint of the user's takes this one's place.
-            if uploads < 2:
+            if self._count_uploads() < 2:
                 self._save(step, write, upload=True)
         elif is_due:
-            self._save(step, write, upload=bool(upload_is_due and not uploads))
-        self._steps, self._agreed_at = 0, time.monotonic()
+            self._save(step, write, upload=bool(upload_is_due and not self._count_uploads()))
+        self._agreements.plan(took / 1e6, self._record.times.interval if is_due else wait / 1e6)
+        self._agreed_at = time.monotonic()
 
     def finish(self, step: int, write: Writer) -> None:
         """Stores the state as it is, so that a restart trains nothing again. Raises if any rank has had SIGTERM."""
@@ -174,7 +186,9 @@ class Training:
         return self.peers.greatest([int(value) for value in values])
 
     def _count_uploads(self) -> int:
-        return int(self._session.ask(CountUploads(key=self.key)) or 0) if self.peers.is_first_in_pod else 0
+        """In the pod that has most under way."""
+        own = self._session.ask(CountUploads(key=self.key)) if self.peers.is_first_in_pod else 0
+        return int(self._agree(int(own or 0))[0])
 
     def _save(self, step: int, write: Writer, *, upload: bool) -> None:
         trained, began = self.trained, time.monotonic()
@@ -192,10 +206,12 @@ class Training:
     def _prepare(self, step: int, upload: bool) -> bool:
         """Whether there is room. Raises FloatingPointError."""
         size, is_first = self._largest_size or self._expected_size, self.peers.is_first_in_pod
+        spoilt = self.weights.spoilt()
         # As much again stays free, for the user's own files.
-        answers = self.peers.gather((self.weights.spoilt(), not is_first or self._local.has_room(2 * size)))
-        self.weights.require_finite(step, [spoilt for spoilt, _ in answers])
-        if all(has_room for _, has_room in answers):
+        is_spoilt, lacks_room = self._agree(bool(spoilt), is_first and not self._local.has_room(2 * size))
+        if is_spoilt:
+            self.weights.require_finite(step, self.peers.gather(spoilt))
+        if not lacks_room:
             return True
         self._warn(
             f"A pod has no room for two snapshots of {size / 1e6:,.0f} MB, so the job takes fewer. To give it more, "
@@ -212,14 +228,14 @@ class Training:
         failure, text = None, ""
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with slow_section("taking a snapshot", timeout=_WRITE_TIMEOUT), self.peers.on_own_gpu():
+            with slow_section("taking a snapshot", timeout=_WRITE_TIMEOUT), self.peers.on_own_gpu(), _without_crc():
                 write(folder)
         except Exception as error:
             failure, text = error, f"{type(error).__name__}: {error}"[:500]
+        if not self._agree(failure is not None)[0]:
+            return True
         is_ours = failure is not None and (not self._is_asked_for or disk.is_full(self._local.directory))
         outcomes = self.peers.gather((text, is_ours))
-        if not any(text for text, _ in outcomes):
-            return True
         if self.peers.is_first_in_pod:
             shutil.rmtree(folder, ignore_errors=True)
         if failure and not any(is_ours for _, is_ours in outcomes):
