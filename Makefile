@@ -74,7 +74,7 @@ test-horovod-nccl: $(GPU_ENV)/bin/python
 		$(GPU_ENV)/bin/flyte-multigpu install-horovod --require-nccl --rebuild --cache-dir $(GPU_ENV)/cache $(ARGS)
 	$(GPU_ENV)/bin/python -c 'import horovod.torch as hvd; assert hvd.nccl_built() and hvd.cuda_built()'
 
-# About an hour and a half. scale.py, failover.py and soak.py need root. ARGS can name some: see benchmarks/run.py.
+# About two hours. scale.py, failover.py and soak.py need root. ARGS can name some: see benchmarks/run.py.
 bench: $(TOOLS)/.installed .venv/.dev .venv/.horovod bytecode
 	@$(QUIETLY) $(BIN)/pip install matplotlib
 	$(BIN)/python benchmarks/run.py $(ARGS)

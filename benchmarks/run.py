@@ -42,7 +42,7 @@ OUTCOMES = (
 )
 TIMES = (
     Benchmark("restart-time", f"restart_time.py --json {SAMPLES}"),
-    Benchmark("useful-time", f"useful_time.py --json {SAMPLES}"),
+    Benchmark("useful-time", f"useful_time.py --json {SAMPLES}", 20),
     Benchmark("saving", "saving.py"),
     Benchmark("steps", "watching.py steps"),
     Benchmark("peers", f"peers.py --json {SAMPLES}"),

@@ -1,11 +1,10 @@
 """The share of training time that saving takes, with `checkpoints.steps` and with the Trainer under `auto_resume`.
 
 \b
-python benchmarks/saving.py [--seconds 40] [loop] [trainer]
+python benchmarks/saving.py [--seconds 60] [loop] [trainer]
 
-It is the time by which the gaps between one step's end and the next forward pass exceed their median, less the same
-where nothing saves. What is added to the median is given beside it. The first seconds are left out, since they hold
-what happens only once. Exits with 1 if the target is missed.
+It is the time between one step's end and the next one's start, less the same where nothing saves. The first seconds are
+left out, since they hold what happens only once. Exits with 1 if the target is missed.
 """
 
 import itertools
@@ -38,12 +37,8 @@ def watch(contender, script, seconds):
     return gaps, steps[-1]["time"] - steps[0]["time"], len(stored)
 
 
-def excess(gaps):
-    return statistics.mean(gaps) - statistics.median(gaps)
-
-
 @click.command(help=__doc__)
-@click.option("--seconds", type=click.FloatRange(min=5), default=40)
+@click.option("--seconds", type=click.FloatRange(min=5), default=60)
 @figures.json_option
 @store_option
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
@@ -56,13 +51,13 @@ def main(seconds, json_file, store, cases):
             gaps, took, stored = watch(*saving, seconds)
             if not stored:
                 raise click.ClickException(f"The {case} stored no checkpoint in {seconds:g} s.")
-            shares[case] = [100 * (excess(gaps) - excess(plain_gaps)) * len(gaps) / took]
+            shares[case] = [100 * (statistics.mean(gaps) - statistics.mean(plain_gaps)) * len(gaps) / took]
             usual = statistics.median(gaps)
             every_step[case] = [1e6 * (usual - statistics.median(plain_gaps))]
             pauses[case] = [1000 * gap for gap in gaps if gap > usual + 0.005] or [0]
         figures.report("Saving, of training time", "%", shares, dict.fromkeys(shares, figures.at_most(TARGET)))
         figures.report("Pauses of over 5 ms", "ms", pauses)
-        figures.report("Added to the median gap", "µs", every_step)
+        figures.report("Of that, added to every step", "µs", every_step)
         figures.report("Number of pauses", "", {case: [sum(map(bool, each))] for case, each in pauses.items()})
 
 

@@ -1,13 +1,13 @@
 """The share of the time that an unchanged Trainer script spends on steps that it keeps, with a crash every minute.
 
 \b
-python benchmarks/useful_time.py [--crashes 3] [--interval 60]
+python benchmarks/useful_time.py [--crashes 4] [--interval 60]
 
-Restarts, repeated steps and saving all count as lost. torchrun gets one crash fewer.
-Exits with 1 if the target is missed.
+Restarts, repeated steps and saving all count as lost. Exits with 1 if the target is missed.
 """
 
 import itertools
+import random
 import statistics
 import time
 
@@ -45,11 +45,12 @@ def account(steps):
 
 
 def measure(name, crashes, interval):
-    """Each interval has its crash in the middle."""
+    """Each interval has one crash. At a fixed place in it, each would come equally long after a save."""
+    places = random.Random(0)
     with Run(name, "trainer.py", ranks=2) as run:
         began = run.wait_for_round(0)
         for crash in range(crashes):
-            sleep_until(began + (crash + 0.5) * interval)
+            sleep_until(began + (crash + places.uniform(0.25, 0.75)) * interval)
             run.kill_a_rank()
         sleep_until(began + crashes * interval)
         run.wait_for_round(crashes)
@@ -58,13 +59,13 @@ def measure(name, crashes, interval):
 
 
 @click.command(help=__doc__)
-@click.option("--crashes", type=click.IntRange(min=1), default=3)
+@click.option("--crashes", type=click.IntRange(min=1), default=4)
 @click.option("--interval", type=click.FloatRange(min=10), default=60)
 @figures.json_option
 @store_option
 def main(crashes, interval, json_file, store):
     with on_s3(store), figures.table(json_file):
-        accounts = {OURS: measure(OURS, crashes, interval), PEER: measure(PEER, max(1, crashes - 1), interval)}
+        accounts = {name: measure(name, crashes, interval) for name in (OURS, PEER)}
 
         def shares(part):
             return {name: [100 * seconds[part] / sum(seconds.values())] for name, seconds in accounts.items()}

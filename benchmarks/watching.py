@@ -1,7 +1,7 @@
 """What being watched costs a job.
 
 \b
-python benchmarks/watching.py steps [--steps 2000]
+python benchmarks/watching.py steps [--steps 5000]
 python benchmarks/watching.py agent [--minutes 30]
 
 Exits with 1 if a target is missed.
@@ -17,7 +17,7 @@ import psutil
 from contenders import Run, on_s3, store_option
 from figures import at_most, report
 
-RANKS, STEP, PARTS = 2, 0.01, 10
+RANKS, STEP, PARTS = 2, 0.01, 50
 # What a pod does once, after its ranks have started, is no cost of a step.
 SETTLING = 12
 PAIRS = {"ElasticTorch": "torchrun", "SafeHorovod": "horovodrun"}
@@ -71,7 +71,7 @@ def main(store):
 
 
 @main.command()
-@click.option("--steps", type=click.IntRange(min=100), default=2000, help="How many are counted in each job.")
+@click.option("--steps", type=click.IntRange(min=100), default=5000, help="How many are counted in each job.")
 def steps(steps):
     """The CPU time that all of a pod's processes add to a step of 10 ms, as if the ranks had to wait for all of it.
 

@@ -15,10 +15,21 @@ def note(event, **fields):
 
 
 def clock_steps(model, number=lambda: None, gpu_seconds=0.1):
-    """Notes each rank's first optimizer step, and every step of rank 0 from its forward pass on."""
+    """Notes each rank's first optimizer step, and every step of rank 0 from its forward pass on.
+
+    Returns a decorator for the function that fetches a step's data, if that is to count as part of the step.
+    """
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    began, is_first = 0.0, True
+    began, fetched, is_first = 0.0, None, True
+
+    def fetches(function):
+        def fetch(*args, **kwargs):
+            nonlocal fetched
+            fetched = time.monotonic()
+            return function(*args, **kwargs)
+
+        return fetch
 
     def before_forward(*_):
         nonlocal began
@@ -31,7 +42,8 @@ def clock_steps(model, number=lambda: None, gpu_seconds=0.1):
             is_first = False
         time.sleep(gpu_seconds)  # A GPU would be doing the work, and the cores would be free meanwhile.
         if RANK == 0:
-            note("step", began=began, number=number())
+            note("step", began=fetched or began, number=number())
 
     model.register_forward_pre_hook(before_forward)
     register_optimizer_step_post_hook(after_step)
+    return fetches

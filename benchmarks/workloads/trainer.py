@@ -24,5 +24,6 @@ arguments = TrainingArguments(
 )
 data = [{"input_ids": row, "labels": row} for row in torch.randint(config.vocab_size, (1024, config.n_positions))]
 trainer = Trainer(AutoModelForCausalLM.from_config(config), arguments, train_dataset=data)
-clock_steps(trainer.model, lambda: trainer.state.global_step, gpu_seconds=0.04)
+fetches = clock_steps(trainer.model, lambda: trainer.state.global_step, gpu_seconds=0.04)
+trainer.get_batch_samples = fetches(trainer.get_batch_samples)  # It holds a collective, whose time varies widely.
 trainer.train(resume_from_checkpoint=get_last_checkpoint("out") if os.path.isdir("out") else None)
