@@ -21,9 +21,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from flytekitplugins.multigpu import checkpoints
 from flytekitplugins.multigpu.checkpoints.core.format import root_of
-from flytekitplugins.multigpu.checkpoints.loop.state import _checksums
+from flytekitplugins.multigpu.checkpoints.loop.state import State, _checksums
 from flytekitplugins.multigpu.checkpoints.rank.sigterm import StopRequest
 from flytekitplugins.multigpu.checkpoints.rank.training import pace
+from flytekitplugins.multigpu.checkpoints.rank.training.peers import PeerFailed, Peers
 from flytekitplugins.multigpu.cli import checkpoints as cli
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -198,6 +199,22 @@ def test_what_a_dict_holds_is_restored_under_its_other_names_too(attempts):
 def test_tensors_with_the_same_values_in_other_places_are_each_ranks_own():
     masks = torch.eye(3000, dtype=torch.int32)[[1, 2, 1022, 2990, 1]]
     assert len(set(_checksums(dict(enumerate(masks))).values())) == 4
+
+
+def test_a_rank_whose_state_dict_raises_still_meets_the_others_and_tells_them(tmp_path):
+    def write(rank, model):
+        peers = Peers()
+        peers.rank, peers.size, peers.uses_torch = rank, 2, False
+        peers._horovod = types.SimpleNamespace(allgather_object=lambda value, name: sent.insert(0, value) or sent)
+        State({"model": model}).write(tmp_path, peers, None)
+
+    sent, broken = [], torch.nn.Linear(1, 1)
+    broken.state_dict = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        write(1, broken)
+    with pytest.raises(PeerFailed, match="rank 1 raised ZeroDivisionError"):
+        write(0, torch.nn.Linear(1, 1))
+    assert len(sent) == 2
 
 
 def test_no_snapshot_is_taken_before_each_worker_of_a_resumed_stream_has_delivered(attempts):

@@ -111,7 +111,9 @@ class Fit:
     def _write(self, path: Path, peers: Peers, *, mid_epoch: bool) -> dict[str, Any]:
         """Returns the listing of ModelCheckpoint's files. It does not wait for the other ranks."""
         trainer = self._trainer
-        ranks = peers.gather(self._position.dump(mid_epoch=mid_epoch))
+        with peers.before_gather():
+            position = self._position.dump(mid_epoch=mid_epoch)
+        ranks = peers.gather(position)
         listing = peers.broadcast(models.listing(trainer), 0)
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         trainer.strategy.save_checkpoint({**checkpoint, _KEY: {"ranks": ranks, "models": listing}}, path)

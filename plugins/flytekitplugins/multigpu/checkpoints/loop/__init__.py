@@ -69,8 +69,9 @@ class _Loop:
         self._has_stepped = True
 
     def _write(self, folder: Path) -> None:
-        position = self._batches.position() if self._batches else None
-        own = {"random": random_state.capture(self._generators, self._device), "position": position}
+        with self._training.peers.before_gather():
+            position = self._batches.position() if self._batches else None
+            own = {"random": random_state.capture(self._generators, self._device), "position": position}
         self._state.write(folder, self._training.peers, own)
 
     def _resume(self) -> int:

@@ -63,11 +63,13 @@ class State:
 
     def write(self, folder: Path, peers: Peers, own: object) -> None:
         """Every rank calls it."""
-        states = {name: value.state_dict() for name, value in self.values.items()}
-        tensors = {_key(where): tensor for where, tensor in _tensors_in(states).items()}
+        with peers.before_gather():
+            states = {name: value.state_dict() for name, value in self.values.items()}
+            tensors = {_key(where): tensor for where, tensor in _tensors_in(states).items()}
+            plain = {key: tensor for key, tensor in tensors.items() if _can_be_shared(tensor)}
+            own_sums = _checksums(plain) if peers.size > 1 else dict.fromkeys(plain, 0)
+        sums = peers.gather(own_sums)
         sharded = {key for key, tensor in tensors.items() if isinstance(tensor, DTensor)}
-        plain = {key: tensor for key, tensor in tensors.items() if _can_be_shared(tensor)}
-        sums = peers.gather(_checksums(plain) if peers.size > 1 else dict.fromkeys(plain, 0))
         shared = sharded | {key for key, value in sums[0].items() if all(each.get(key) == value for each in sums)}
 
         def stand_in(where: Where, leaf: Any) -> Any:

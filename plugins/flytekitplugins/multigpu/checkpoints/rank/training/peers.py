@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,10 @@ T = TypeVar("T")
 
 def world_size_of_job() -> int:
     return int(os.environ.get("HOROVOD_SIZE") or os.environ.get("WORLD_SIZE") or 1)
+
+
+class PeerFailed(Exception):
+    """Another rank has raised on its way to this collective."""
 
 
 class Peers:
@@ -60,7 +64,19 @@ class Peers:
         elif self.size > 1:
             with self.on_own_gpu():
                 dist.all_gather_object(values, value)
+        if failure := next((each for each in values if isinstance(each, PeerFailed)), None):
+            raise failure
         return values
+
+    @contextlib.contextmanager
+    def before_gather(self) -> Iterator[None]:
+        """A rank that raises in it still takes part in the `gather` that follows, where the others raise PeerFailed."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(PeerFailed):
+                self.gather(PeerFailed(f"rank {self.rank} raised {type(error).__name__}: {error}"[:500]))
+            raise
 
     def broadcast(self, value: T, root: int) -> T:
         box = [value]

@@ -27,7 +27,7 @@ from .choosing import Snapshot
 from .finite import Weights
 from .identity import Identity
 from .local import LocalSnapshots, Record
-from .peers import Peers
+from .peers import PeerFailed, Peers
 
 Writer = Callable[[Path], None]
 
@@ -230,6 +230,8 @@ class Training:
             folder.mkdir(parents=True, exist_ok=True)
             with slow_section("taking a snapshot", timeout=_WRITE_TIMEOUT), self.peers.on_own_gpu(), _without_crc():
                 write(folder)
+        except PeerFailed:
+            pass  # That rank says so below.
         except Exception as error:
             failure, text = error, f"{type(error).__name__}: {error}"[:500]
         if not self._agree(failure is not None)[0]:
