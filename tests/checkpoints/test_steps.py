@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+import tqdm
 from click.testing import CliRunner
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -257,6 +258,18 @@ def test_a_child_of_a_training_can_be_terminated():
     child.terminate()
     child.join()
     assert child.exitcode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("wrap", [lambda steps: steps, tqdm.tqdm], ids=["variable", "progress_bar"])
+def test_sigterm_is_not_put_off_after_a_break_though_the_code_keeps_the_steps(attempts, wrap):
+    attempts.first(int)  # Signals need the main thread.
+    usual, steps = signal.getsignal(signal.SIGTERM), wrap(checkpoints.steps(5))
+    for expected in (0, 1):
+        for step in steps:
+            assert step == expected and signal.getsignal(signal.SIGTERM) != usual
+            break
+        assert signal.getsignal(signal.SIGTERM) == usual
+    assert [*steps] == [2, 3, 4] and signal.getsignal(signal.SIGTERM) == usual
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,31 @@ def start(total: int, data: Iterable[Any] | None, values: Mapping[str, Any]) -> 
         )
     rates = [group.get("lr") for optimizer in state.optimizers for group in optimizer.param_groups]
     training = Training(Identity("steps", rates), peers, is_asked_for=True)
-    return _Loop(training, state, batches, device).run(total)
+    return _Steps(_Loop(training, state, batches, device).run(total), training)
 
 
 def _item(step: int, batches: Batches | None) -> Any:
     return step if batches is None else (step, batches.take())
+
+
+class _Steps:
+    """A variable or a progress bar may keep this after a `break`. Only the `for` keeps what `__iter__` returns."""
+
+    def __init__(self, items: Generator[Any, None, None], training: Training) -> None:
+        self._items, self._training = items, training
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for item in self._items:  # noqa: UP028 (`yield from` would close them, and another `for` may go on)
+                yield item
+        finally:
+            self._training.pause()
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+    def close(self) -> None:
+        self._items.close()
 
 
 class _Loop:
@@ -51,7 +71,7 @@ class _Loop:
         self._generators = batches.generators if batches else []
         self._has_stepped = False
 
-    def run(self, total: int) -> Iterator[Any]:
+    def run(self, total: int) -> Generator[Any, None, None]:
         with contextlib.closing(self._training), register_optimizer_step_post_hook(self._optimizer_stepped):
             done = self._resume()
             self._training.begin(self._state.values.values())

@@ -83,7 +83,7 @@ class Training:
         """Not None while some are yet to be stored."""
         self._copies: Sequence[str] = ()
         self._kept: StoreSnapshot | None = None
-        self._is_saved, self._has_failed = True, False
+        self._is_saved, self._has_failed, self._is_paused = True, False, False
         self._warned: set[str] = set()
 
     @property
@@ -141,7 +141,9 @@ class Training:
     def step_ended(self, step: int, write: Writer, *, can_save: bool = True) -> None:
         """Saves if it is time to. After SIGTERM, it saves and raises."""
         self._identity.has_begun()
-        self._is_saved = False
+        if self._is_paused:
+            self._sigterm.listen()
+        self._is_saved = self._is_paused = False
         is_urgent = self._own_paths is not None and not self._has_failed
         if not self._agreements.count_step() and not is_urgent:
             return
@@ -176,6 +178,11 @@ class Training:
             self._sigterm.close()
             raise self._sigterm.exception(SystemExit(143))
         self._sigterm.close()
+
+    def pause(self) -> None:
+        """No further step may come, so SIGTERM takes its usual course until one has ended."""
+        self._is_paused = True
+        self._sigterm.pass_on()
 
     def close(self) -> None:
         """However the training has ended. A SIGTERM that is yet to be acted on takes its usual course."""
