@@ -115,8 +115,10 @@ class _Fit(Fit):
         run_end()
 
     def _write_snapshot(self, folder: Path, *, mid_epoch: bool) -> None:
+        with self._training.peers.before_gather():
+            position = self._position.dump(mid_epoch=mid_epoch)
         with self._own_path(folder / _FILE):
-            listing = self._write(folder / _FILE, self._training.peers, mid_epoch=mid_epoch)
+            listing = self._write(folder / _FILE, self._training.peers, position)
         if self._trainer.is_global_zero:
             own_files.write_places(folder / _PLACES, listing["paths"])
 

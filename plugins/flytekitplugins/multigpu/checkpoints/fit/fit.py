@@ -108,11 +108,9 @@ class Fit:
     def _loop_ended(self) -> None:
         pass
 
-    def _write(self, path: Path, peers: Peers, *, mid_epoch: bool) -> dict[str, Any]:
+    def _write(self, path: Path, peers: Peers, position: dict[str, Any]) -> dict[str, Any]:
         """Returns the listing of ModelCheckpoint's files. It does not wait for the other ranks."""
         trainer = self._trainer
-        with peers.before_gather():
-            position = self._position.dump(mid_epoch=mid_epoch)
         ranks = peers.gather(position)
         listing = peers.broadcast(models.listing(trainer), 0)
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

@@ -83,7 +83,7 @@ class _StoredFit(Fit):
         # Sharded strategies write to rank 0's path on every pod, whatever path the other ranks give.
         folder = Path(trainer.strategy.broadcast(str(scratch_dir() / "lightning-checkpoint")))
         path = folder / f"step-{trainer.global_step}.ckpt"
-        listing = self._write(path, peers, mid_epoch=mid_epoch)
+        listing = self._write(path, peers, self._position.dump(mid_epoch=mid_epoch))
         trainer.strategy.barrier()
         models.enclose(trainer, listing, path)
         trainer.strategy.barrier()  # Pods may share the disk.
