@@ -38,6 +38,7 @@ LIBRARIES = {
     "under_it": ("", None),
     "sock": ("import socket\nS = socket.socket()", "keeps a file or socket open"),
     "child": ("import subprocess\nP = subprocess.Popen(['true'])", "starts a process"),
+    "counts_gpus": ("import sys\nsys.modules['torch._C']._cuda_getDeviceCount()", "touches CUDA"),
     "draws": ("import random\nrandom.random()", "random numbers"),
     "generator": ("import random\nR = random.Random()", KEEPS),
     "unique_id": ("import uuid\nID = uuid.uuid4()", KEEPS),
@@ -65,6 +66,11 @@ LIBRARIES = {
 }
 NEVER = {"vendored": "", "stubbed": "", "installed_task": ""}
 
+# What `torch.cuda.is_available()` calls, on a machine without a driver.
+NO_GPU = """
+import sys, types
+sys.modules["torch._C"] = types.SimpleNamespace(_cuda_getDeviceCount=int)
+"""
 RANK = """
 import os, sys, types
 from flytekitplugins.multigpu.warming.rank.recording import Recorder
@@ -97,7 +103,8 @@ def outcome(tmp_path_factory):
     root = tmp_path_factory.mktemp("warming")
     files = {f"site-packages/{name.replace('.', '/')}/__init__.py": source for name, (source, _) in LIBRARIES.items()}
     files |= {f"site-packages/{name}.py": source for name, source in NEVER.items()}
-    files |= {"own/mine.py": "def f(): pass", "own/vendored.py": "", "rank.py": RANK, "trial.py": TRIAL}
+    files |= {"own/mine.py": "def f(): pass", "own/vendored.py": ""}
+    files |= {"rank.py": NO_GPU + RANK, "trial.py": NO_GPU + TRIAL}
     for path, source in files.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text(source)

@@ -95,6 +95,10 @@ def watching_calls(blame: Callable[[str], None], made: Callable[[str], None]) ->
         blame("makes a lock that processes share")
         return original(*args, **kwargs)
 
+    def count_gpus(original: Any) -> Any:
+        blame(CUDA)  # Even where there is no driver to start, torch refuses CUDA to the forks from now on.
+        return original()
+
     def start_cuda(original: Any) -> None:
         blame(CUDA)
         raise RuntimeError("A context would take the GPU's memory from the ranks.")
@@ -105,4 +109,6 @@ def watching_calls(blame: Callable[[str], None], made: Callable[[str], None]) ->
         stack.enter_context(replaced(multiprocessing.synchronize.SemLock, "__init__", make_lock))
         if hasattr(native := sys.modules.get("torch._C"), "_cuda_init"):
             stack.enter_context(replaced(native, "_cuda_init", start_cuda))
+        if hasattr(native, "_cuda_getDeviceCount"):
+            stack.enter_context(replaced(native, "_cuda_getDeviceCount", count_gpus))
         yield
