@@ -67,7 +67,7 @@ def test_files_come_once_for_a_pod_and_go_back_from_all(jobs, faulty_store):
 
     for name, text in (("data.txt", b"data"), ("more/a", b"a")):
         jobs.cluster.write(f"{(folder := jobs.cluster.upload(__file__).rpartition('/')[0])}/{name}", text)
-    reads = faulty_store.add("slow", method="GET", key="data.txt|more/a", bytes_per_second=1e9)
+    reads = faulty_store.add("slow", method="GET", key="(data.txt|more/a)$", bytes_per_second=1e9)
     job = jobs.start(
         work,
         ElasticTorch(nnodes=2, nproc_per_node=2),
