@@ -54,6 +54,23 @@ def test_bystanders_that_fail_first_and_by_their_own_clock_are_not_blamed(jobs, 
     assert bystanders and all("] Lost contact with another rank: " in line for line in bystanders)
 
 
+def test_a_failure_sends_no_sigterm_into_another_ranks_exit_handlers(jobs):
+    def work() -> None:
+        def flush():
+            signal.signal(signal.SIGTERM, lambda *_: shared("cut short").touch())
+            shared("flushing").touch()
+            time.sleep(600)
+
+        if own_rank() == 1:
+            atexit.register(flush)
+        else:
+            wait_for("flushing")
+            raise ValueError("a bug")
+
+    assert "a bug" in jobs.start(work, ElasticTorch(nproc_per_node=2)).error().message
+    assert not (jobs.shared / "cut short").exists()
+
+
 def end(how: str) -> int:
     gang = Gang()
     gang.sum()

@@ -190,6 +190,12 @@ def test_mlflow_keeps_a_parent_of_nested_runs_and_replaces_one_that_is_gone(new_
     assert new_round()[1].create_run("0").info.run_id not in (parent, child)
 
 
+def test_mlflow_replaces_a_run_whose_record_a_kill_has_left_empty(new_round, tmp_path):
+    first = new_round()[1].create_run("0").info.run_id
+    (tmp_path / "mlruns/0" / first / "meta.yaml").write_text("")
+    assert new_round()[1].create_run("0").info.run_id != first
+
+
 def test_a_fault_of_the_store_costs_only_a_warning(new_round, tmp_path):
     (tmp_path / "a file").touch()
     _, client, warnings = new_round(tmp_path / "a file" / "checkpoints")

@@ -87,7 +87,9 @@ class RankGroup:
         """Signals only the ranks: their DataLoader workers must live for a last checkpoint to be written."""
         workers = [rank.worker for rank in self.ranks if rank.worker]
         for rank in self.ranks:
-            if rank.worker and not rank.reported:
+            # It would cut an exit handler short, perhaps in the middle of a file that the next round reads.
+            is_exiting = rank.reported or (rank.result and stop_reason is StopReason.FAILED)
+            if rank.worker and not is_exiting:
                 rank.worker.process.signal(signal.SIGTERM)
         grace = max(0.0, deadline - time.monotonic())
         if stop_reason is StopReason.FAILED:

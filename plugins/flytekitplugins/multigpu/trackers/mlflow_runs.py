@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
 from typing import Any
 
 import wrapt
@@ -64,7 +63,7 @@ def _reopen(client: Any, run_id: str, experiment_id: object) -> Any:
     """None if the run is gone, as when it was on a lost pod's disk, or belongs elsewhere."""
     try:
         info = client.get_run(run_id).info
-    except sys.modules["mlflow.exceptions"].MlflowException:
+    except Exception:  # A kill can leave the file store's record empty, and reading that raises an AttributeError.
         return None
     if info.lifecycle_stage != "active" or (experiment_id is not None and info.experiment_id != str(experiment_id)):
         return None
