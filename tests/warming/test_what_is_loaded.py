@@ -10,6 +10,7 @@ import pytest
 from flytekitplugins.multigpu.protocol import wire
 from flytekitplugins.multigpu.warming.agent.expectation import expected_modules
 from flytekitplugins.multigpu.warming.agent.knowledge import Knowledge, RecordReader
+from flytekitplugins.multigpu.warming.core import digests
 from flytekitplugins.multigpu.warming.core.messages import RECORD_FILE, Imported
 
 KEEPS = "holds other values"
@@ -41,6 +42,8 @@ LIBRARIES = {
     "counts_gpus": ("import sys\nsys.modules['torch._C']._cuda_getDeviceCount()", "touches CUDA"),
     "draws": ("import random\nrandom.random()", "random numbers"),
     "generator": ("import random\nR = random.Random()", KEEPS),
+    "datasets": ("", None),
+    "datasets.fingerprint": ("import random\nfingerprint_rng = random.Random()", None),
     "unique_id": ("import uuid\nID = uuid.uuid4()", KEEPS),
     "pid": ("import os\nclass State: pass\nS = State()\nS.pid = os.getpid()", KEEPS),
     "copies": ("import os\nALL = dict(os.environ)", "reads"),
@@ -164,3 +167,14 @@ def test_the_source_shows_what_torch_will_import(tmp_path, source, expected):
     (tmp_path / "app" / "main.py").write_text(source)
     (tmp_path / "app" / "loop.py").write_text("torch.optim.Adam(parameters)")
     assert expected_modules("app.main", [tmp_path]) == expected
+
+
+def test_hugging_faces_file_system_is_the_same_after_a_transfer_and_in_another_thread(monkeypatch):
+    from huggingface_hub import hf_file_system as module
+
+    before = digests.digest(module.__spec__)
+    monkeypatch.setattr(module._DEFAULT_CALLBACK, "value", 123)
+    monkeypatch.setattr(module.hffs, "_fs_token_", "of another thread")
+    assert digests.digest(module.__spec__) == before
+    monkeypatch.setattr(module, "ANOTHER_VALUE", 1, raising=False)
+    assert digests.digest(module.__spec__) != before

@@ -24,6 +24,8 @@ _DEPTH = 2
 _PLUGIN = __name__.partition(".warming.")[0]
 # They differ between processes, and nothing that a task computes depends on them. Each fork seeds the generators anew.
 _HARMLESS = {
+    "datasets.fingerprint": ("fingerprint_rng",),
+    "huggingface_hub.hf_file_system": ("hffs",),
     "numpy.random.mtrand": ("_rand",),
     "pydantic._internal._known_annotated_metadata": ("c",),
     "rich": ("_IMPORT_CWD",),
@@ -105,6 +107,7 @@ def _describe(value: Any, depth: int) -> str:
         return str(name)  # The same for a built-in function, and for this package's hook around it.
     # Python's own objects, such as a logger or a finder, change with what else the process has done.
     is_pythons = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names and kind is not SimpleNamespace
-    if depth == _DEPTH and not is_pythons:
+    # fsspec's default callback counts the bytes of any transfer, and libraries import it.
+    if depth == _DEPTH and not is_pythons and kind.__module__ != "fsspec.callbacks":
         return f"{kind.__name__}{[_describe(each, 0) for each in attributes.values() if type(each) in _PLAIN]}"
     return kind.__name__
