@@ -54,7 +54,7 @@ def main(crashes):
         time.sleep(15)  # Faults come once a job has trained for a while.
         samples = {run.name: [] for run in runs}
         for run in runs * crashes:
-            samples[run.name] += run.restart_times(1, after=1)
+            samples[run.name] += run.restart_times(1, after=3)  # By then the other has forked ahead again.
         figures.report("Restart, DDP with Adam", "s", samples, {"Flyte 2": figures.times(TARGET, "Flyte 1")})
 
 
