@@ -302,3 +302,16 @@ def test_obstore_words_an_outage_so(answer, is_outage):
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}, "skip_signature": True}
         obstore.get(obstore.store.S3Store("b", endpoint=f"http://127.0.0.1:{server.server_port}", **options), "key")
     assert bool(outage_behind(raised.value)) == is_outage
+
+
+def test_entry_points_are_read_once_unless_the_bundle_has_some(tmp_path, monkeypatch):
+    from flyte._utils.entry_points import entry_points
+
+    assert not entry_points(group="bundled")
+    (folder := tmp_path / "mine.egg-info").mkdir()
+    (folder / "PKG-INFO").write_text("Name: mine\n")
+    (folder / "entry_points.txt").write_text("[bundled]\nplugin = mine\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not entry_points(group="bundled")
+    internals.notice_bundled_plugins()
+    assert entry_points(group="bundled").names == {"plugin"}

@@ -5,12 +5,14 @@ from __future__ import annotations
 import atexit
 import functools
 import importlib
+import inspect
 import logging
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +25,7 @@ from flyte._context import contextual_run, internal_ctx
 from flyte._internal import controllers
 from flyte._internal.runtime import convert, entrypoints, io, taskrunner
 from flyte._utils import adjust_sys_path
+from flyte._utils.entry_points import _installed_entry_points
 from flyte.models import CodeBundle
 from flyte.syncify import syncify
 from flyteidl2.core.execution_pb2 import ExecutionError
@@ -78,6 +81,9 @@ def prepare_to_fork() -> None:
     """Imports what each fork would, and leaves the process with one thread."""
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
+    # `flyte.init` reads every distribution's entry points, and compiles the patterns that parse a native signature.
+    _installed_entry_points()
+    inspect.signature(sorted)
     make_forks_safe()
     background: Any = syncify._bg_loop
     if "thread" in vars(background):
@@ -88,9 +94,17 @@ def prepare_to_fork() -> None:
         vars(background).clear()
 
 
+def notice_bundled_plugins() -> None:
+    """The bundle may have arrived after `prepare_to_fork`, and bring a distribution with entry points."""
+    folders = [entry for entry in (".", *sys.path) if not entry.endswith("-packages")]
+    if list(metadata.distributions(path=folders)):
+        _installed_entry_points.cache_clear()
+
+
 def init_offline(**options: Any) -> None:
     """Without a control plane. A task's module may ask for the project and the domain as it is imported."""
     names = {"org": runtime.ORG_NAME, "project": runtime.PROJECT_NAME, "domain": runtime.DOMAIN_NAME}
+    notice_bundled_plugins()
     flyte.init(**{name: os.environ.get(variable) for name, variable in names.items()} | options)
 
 
@@ -187,6 +201,7 @@ def run_action(
         if is_local:
             init_offline()
         else:
+            notice_bundled_plugins()
             for_controller = init_in_cluster(**identity)
         task = load()
         return for_controller
