@@ -221,7 +221,7 @@ def _reseed(*, everything: bool) -> None:
         numpy_random.seed()
     if everything and (sympy_random := sys.modules.get("sympy.core.random")):  # `torch._dynamo` imports it.
         sympy_random.seed()
-    if everything and hasattr(fingerprint := sys.modules.get("datasets.fingerprint"), "fingerprint_rng"):
-        fingerprint.fingerprint_rng.seed()
+    if everything and (fingerprints := getattr(sys.modules.get("datasets.fingerprint"), "fingerprint_rng", None)):
+        fingerprints.seed()
     if everything and (torch := sys.modules.get("torch")):
         torch.default_generator.seed()
