@@ -88,7 +88,11 @@ class Spawner:
 
     @property
     def has_warm_server(self) -> bool:
-        return self._warm is not None and self._warm[1].status is None
+        return self._warm_server is not None
+
+    @property
+    def _warm_server(self) -> ForkClient | None:
+        return self._warm[0] if self._warm and self._warm[1].status is None else None
 
     async def start_warm_server(self, entry: str, request: wire.Message) -> fork_server.Preloaded:
         """It begins as a fork of the last one, and takes its place if it answers with its pid."""
@@ -112,8 +116,7 @@ class Spawner:
 
     async def fork_ahead(self, ranks: int, helpers: int) -> None:
         """Has forks waiting for so many processes, so that starting those takes no time."""
-        warm = self._warm[0] if self._warm and self.has_warm_server else None
-        if warm:
+        if warm := self._warm_server:
             await warm.keep_waiting(ranks)
         if self._server:
             await self._server.keep_waiting(helpers if warm else helpers + ranks)
@@ -220,6 +223,6 @@ class Spawner:
         return self._tree.spawn(command, environment, fds, lasting=lasting, stdin=stdin)
 
     async def _fork(self, request: fork_server.Fork, fds: list[int], *, lasting: bool, warm: bool) -> Process | None:
-        server = self._warm[0] if warm and self._warm and self.has_warm_server else None
+        server = self._warm_server if warm else None
         process = await server.fork(request, fds, lasting) if server else None
         return process or (await self._server.fork(request, fds, lasting) if self._server else None)
